@@ -1,0 +1,1 @@
+"""Removes huge temporaries from unmodified PyTorch models."""

@@ -1,0 +1,5 @@
+"""Errors that reach the user even though a failing pass is otherwise only a warning."""
+
+
+class MemoryBudgetError(ValueError):
+    """No slicing of a contraction fits `memory_budget`."""

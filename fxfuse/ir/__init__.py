@@ -1,0 +1,1 @@
+"""Equations, indices and expressions: plain data, no graph edits."""

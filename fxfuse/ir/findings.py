@@ -1,0 +1,37 @@
+"""What the passes did to a graph, and what they left alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """One rewrite. FLOPs and bytes are estimates for the forward pass; bytes are those of temporaries."""
+
+    kind: str
+    file: str | None
+    line: int | None
+    summary: str
+    implementation: str
+    flops_before: int
+    flops_after: int
+    bytes_before: int
+    bytes_after: int
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Declined:
+    """A near miss, and why it stays as it was written."""
+
+    kind: str
+    file: str | None
+    line: int | None
+    reason: str
+
+
+@dataclass
+class Findings:
+    rewrites: list[Rewrite] = field(default_factory=list)
+    declined: list[Declined] = field(default_factory=list)

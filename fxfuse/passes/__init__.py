@@ -1,0 +1,1 @@
+"""Finds computations in a graph and rewrites them."""
