@@ -1,0 +1,100 @@
+"""Computes the three band products, handing each part of the band to the code that suits it."""
+
+from __future__ import annotations
+
+import math
+from types import ModuleType
+
+from torch import Tensor
+
+from fxfuse.kernels.band import blocked, diagonals
+from fxfuse.kernels.band.design import (
+    CPU_TILED_RUN,
+    GPU_TILED_RUN,
+    Band,
+    Part,
+    reach_limit,
+    split_band,
+    width_of,
+)
+from fxfuse.kernels.band.edges import Edge, add_rows
+from fxfuse.kernels.band.steps import working_dtype
+from fxfuse.kernels.dispatch import use_triton
+
+
+def scores(x: Tensor, y: Tensor, band: Band, edge: Edge, kernels: str) -> Tensor:
+    """`out[i, w] = x[i] · y[i + offset[w]]`."""
+    triton = use_triton(kernels, x) and y.numel() > 0
+    out = x.new_empty((*x.shape[:-1], width_of(band.runs)))
+    if out.numel():
+        for part in _parts(band, x.shape[-2], y.shape[-2], triton):
+            operands = _heads(x, part), _heads(y, part), _columns(out, part)
+            _method(part, triton).scores(*operands, part.offsets, edge)
+    return out
+
+
+def apply(p: Tensor, v: Tensor, band: Band, edge: Edge, kernels: str) -> Tensor:
+    """`out[i] = sum over w of p[i, w] * v[i + offset[w]]`."""
+    triton = use_triton(kernels, p) and v.numel() > 0
+    shape = (*p.shape[:-1], v.shape[-1])
+    if 0 in shape or not p.numel():
+        return p.new_zeros(shape)
+    # A tile multiplies every row by zeros too, which would turn infinite padding into NaN.
+    parts = _parts(band, p.shape[-2], v.shape[-2], triton, tiles=math.isfinite(edge.value))
+    accumulate = _share_rows(parts)
+    out = p.new_zeros(shape, dtype=working_dtype(p)) if accumulate else p.new_empty(shape)
+    for part in parts:
+        operands = _columns(p, part), _heads(v, part), _heads(out, part)
+        _method(part, triton).apply(*operands, part.offsets, edge, accumulate)
+    return out.to(p.dtype) if accumulate else out
+
+
+def spread(p: Tensor, x: Tensor, keys: int, band: Band, edge: Edge, kernels: str) -> Tensor:
+    """`out[i + offset[w]] += p[i, w] * x[i]`, for an `out` of `keys` rows."""
+    triton = use_triton(kernels, p)
+    shape = (*x.shape[:-2], keys, x.shape[-1])
+    if 0 in shape or not p.numel():
+        return x.new_zeros(shape)
+    parts = _parts(band, x.shape[-2], keys, triton)
+    accumulate = _share_rows(parts) or edge.reads_rows or not triton
+    out = x.new_zeros(shape, dtype=working_dtype(x)) if accumulate else x.new_empty(shape)
+    for part in parts:
+        method, operands = _method(part, triton), (_columns(p, part), _heads(x, part))
+        if not triton:
+            method.spread(*operands, _heads(out, part), part.offsets, edge)
+        elif not edge.reads_rows:
+            method.spread(*operands, _heads(out, part), 0, part.offsets, accumulate)
+        else:  # the kernels gather, so they cannot add the rows off the ends to those inside
+            total, start = _heads(out, part), min(part.offsets)
+            count = x.shape[-2] + max(part.offsets) - start
+            rows = total.new_empty((*total.shape[:-2], count, total.shape[-1]))
+            method.spread(*operands, rows, start, part.offsets, False)
+            add_rows(total, start, rows, edge)
+    return out.to(x.dtype) if accumulate else out
+
+
+def _parts(band: Band, queries: int, keys: int, triton: bool, tiles: bool = True) -> tuple[Part, ...]:
+    shortest = GPU_TILED_RUN if triton else CPU_TILED_RUN
+    return split_band(band, shortest if tiles else math.inf, reach_limit(max(queries, keys)))
+
+
+def _method(part: Part, triton: bool) -> ModuleType:
+    tiled = isinstance(part.offsets, range)
+    if not triton:
+        return blocked if tiled else diagonals
+    from fxfuse.kernels.band import triton_diagonals, triton_tiles
+
+    return triton_tiles if tiled else triton_diagonals
+
+
+def _share_rows(parts: tuple[Part, ...]) -> bool:
+    return any(part.columns.start for part in parts)
+
+
+def _heads(operand: Tensor, part: Part) -> Tensor:
+    return operand if part.heads is None else operand[..., part.heads, :, :]
+
+
+def _columns(banded: Tensor, part: Part) -> Tensor:
+    banded = _heads(banded, part)
+    return banded if len(part.offsets) == banded.shape[-1] else banded[..., part.columns]

@@ -1,0 +1,32 @@
+"""Cuts the work of the PyTorch path into steps that stay in cache."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from fxfuse.kernels.band.design import step_bytes
+
+Box = tuple[slice, ...]
+
+
+def working_dtype(like: Tensor) -> torch.dtype:
+    return torch.promote_types(like.dtype, torch.float32)
+
+
+def step_elements(like: Tensor) -> int:
+    return step_bytes(not like.is_cpu) // working_dtype(like).itemsize
+
+
+def boxes(shape: Sequence[int], capacity: int) -> Iterator[Box]:
+    """Covers `shape` with boxes of about equal size, each of at most `capacity` cells but at least one."""
+    cuts = []
+    for size in reversed(shape):
+        side = math.ceil(size / math.ceil(size / max(capacity, 1)))
+        cuts.append([slice(start, min(start + side, size)) for start in range(0, size, side)])
+        capacity //= size
+    return itertools.product(*reversed(cuts))
