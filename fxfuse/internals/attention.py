@@ -1,0 +1,32 @@
+"""The flash kernels of torch, which unlike `scaled_dot_product_attention` also return the log-sum-exp.
+
+Tensors are `[B, H, length, D]` with a unit stride along D, and none is empty.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def cpu_flash(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """A row whose bias is all -inf gives zeros."""
+    return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
+
+
+def cuda_flash(q: Tensor, k: Tensor, v: Tensor, left: int, right: int, scale: float) -> tuple[Tensor, Tensor]:
+    """The window of the last query is centred on the last key."""
+    out, log_sum, *_ = torch.ops.aten._flash_attention_forward.default(
+        *(x.transpose(1, 2) for x in (q, k, v)),
+        cum_seq_q=None,
+        cum_seq_k=None,
+        max_q=q.shape[2],
+        max_k=k.shape[2],
+        dropout_p=0.0,
+        is_causal=False,
+        return_debug_mask=False,
+        scale=scale,
+        window_size_left=left,
+        window_size_right=right,
+    )
+    return out.transpose(1, 2), log_sum

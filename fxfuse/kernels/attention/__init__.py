@@ -1,0 +1,1 @@
+"""What `window_attention` and `rel_pos_attention` share."""

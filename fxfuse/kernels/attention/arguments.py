@@ -1,0 +1,95 @@
+"""Checks the arguments of an attention op, and lays them out for its kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def check_tensors(op: str, **tensors: Tensor) -> None:
+    """All are matrices, or batches of them, of one floating-point dtype and on one device."""
+    first_name, first = next(iter(tensors.items()))
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{op}: {name} must be a tensor, not {type(x).__name__}")
+        if x.dtype not in DTYPES:
+            raise TypeError(f"{op}: {name} must be fp16, bf16, fp32 or fp64, not {x.dtype}")
+        if x.dtype != first.dtype:
+            raise TypeError(f"{op}: {name} is {x.dtype} but {first_name} is {first.dtype}")
+        if x.device != first.device:
+            raise ValueError(f"{op}: {name} is on {x.device} but {first_name} is on {first.device}")
+        if x.ndim < 2:
+            raise ValueError(f"{op}: {name} must have at least two axes, not {list(x.shape)}")
+
+
+def check_scale(op: str, scale: float | None) -> None:
+    if scale is not None and not isinstance(scale, (int, float, torch.SymInt, torch.SymFloat)):
+        raise TypeError(f"{op}: scale must be a number or None, not {type(scale).__name__}")
+
+
+def with_common_batch(op: str, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Checks the shapes, and expands the axes before the heads to be the same in all three."""
+    rule = _broken_rule(q, k, v)
+    if rule is None:
+        if q.ndim == k.ndim == v.ndim and q.shape[:-3] == k.shape[:-3] == v.shape[:-3]:
+            return q, k, v
+        try:
+            batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+        except RuntimeError:
+            rule = "the batch axes must broadcast"
+        else:
+            q, k, v = (x.expand(*batch, _heads(x), -1, -1) for x in (q, k, v))
+            return q, k, v
+    raise ValueError(f"{op}: {rule}, but q is {list(q.shape)}, k is {list(k.shape)} and v is {list(v.shape)}")
+
+
+def _heads(x: Tensor) -> int:
+    return x.shape[-3] if x.ndim > 2 else 1
+
+
+def _broken_rule(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+    if q.shape[-1] != k.shape[-1] or q.shape[-1] == 0:
+        return "q and k must have the same head size, of at least 1"
+    if k.shape[-2] != v.shape[-2] or _heads(k) != _heads(v):
+        return "k and v must have the same length and number of heads"
+    if _heads(q) != _heads(k) and (_heads(k) == 0 or _heads(q) % _heads(k) != 0):
+        return "the number of key heads must divide the number of query heads"
+    return None
+
+
+def expanded(op: str, name: str, x: Tensor, shape: Sequence[int]) -> Tensor:
+    sizes = zip(reversed(x.shape), reversed(shape))
+    if x.ndim > len(shape) or not all(size == wanted or size == 1 for size, wanted in sizes):
+        raise ValueError(f"{op}: {name} {list(x.shape)} does not broadcast to {list(shape)}")
+    return x.expand(shape)
+
+
+def four_axes(x: Tensor) -> Tensor:
+    """`[B, H, length, D]`: a view if `x` is contiguous."""
+    return x if x.ndim == 4 else x.reshape(math.prod(x.shape[:-3]), _heads(x), *x.shape[-2:])
+
+
+def as_operand(x: Tensor) -> Tensor:
+    """`[B, H, length, D]` whose rows are dense and apart, as matrix kernels need them."""
+    x = four_axes(x)
+    if x.stride(3) == 1 and x.stride(2) >= x.shape[3]:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def scale_or_default(scale: float | None, q: Tensor) -> float:
+    return q.shape[-1] ** -0.5 if scale is None else scale
+
+
+def wide_dtype(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def empty_results(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    """Room for the result and for each query's log-sum-exp, `[..., N, 1]`."""
+    return q.new_empty(*q.shape[:-1], v.shape[-1]), q.new_empty(*q.shape[:-1], 1, dtype=wide_dtype(q))

@@ -1,0 +1,188 @@
+"""`window_attention`: argument checks, registration and the public function."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfuse.kernels.attention import arguments
+from fxfuse.kernels.attention.arguments import as_operand, empty_results, four_axes, scale_or_default
+from fxfuse.kernels.attention.reference import differentiable_gradients
+from fxfuse.kernels.dispatch import kernel_choice
+from fxfuse.kernels.registry import custom_op
+from fxfuse.kernels.window_attention import blind_rows, blocked
+from fxfuse.kernels.window_attention.reference import window_attention_reference
+from fxfuse.kernels.window_attention.window import Window
+
+NAME = "window_attention"
+
+
+def window_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    left: int,
+    right: int,
+    *,
+    dilation: int = 1,
+    shift: int = 0,
+    key_padding: Tensor | None = None,
+    scale: float | None = None,
+    blind: str = "zero",
+    kernels: str = "auto",
+) -> Tensor:
+    """Attention in which query i sees the keys `i + shift + dilation * w` for w in `-left..right`.
+
+    Args:
+        q: `[..., H, N, D]`, or `[N, D]`.
+        k: `[..., Hk, S, D]`, where Hk divides H: query head h reads key head `h // (H // Hk)`.
+        v: `[..., Hk, S, Dv]`. The axes before the heads broadcast among q, k and v.
+        left: how many keys the window has before its centre.
+        right: how many it has after.
+        dilation: the distance between them.
+        shift: the centre of query 0's window; `S - N` with a cache.
+        key_padding: boolean, true for a visible key. Its number of axes says what it is: `[S]`,
+            `[..., S]` with every batch axis of q, or `[..., H, S]` with the heads too. Sizes of 1 broadcast.
+        scale: multiplies the scores; `D ** -0.5` by default.
+        blind: what a query with no visible key gives, gradients included. `"zero"`: as SDPA with a boolean
+            mask. `"nan"` and `"mean"`: as `masked_fill` with -inf and with the dtype's minimum.
+            `"additive_nan"` and `"additive_mean"`: as adding those values to the scores.
+        kernels: `"auto"`, `"triton"` or `"torch"`.
+
+    Returns:
+        A contiguous `[..., H, N, Dv]`, differentiable in q, k and v.
+    """
+    arguments.check_tensors(NAME, q=q, k=k, v=v)
+    arguments.check_scale(NAME, scale)
+    _check_window(left=left, right=right, dilation=dilation, shift=shift)
+    q, k, v = arguments.with_common_batch(NAME, q, k, v)
+    if key_padding is not None:
+        key_padding = _padding_of_each_head(key_padding, q, k)
+    rule, kernels = blind_rows.rule_named(blind), kernel_choice(kernels)
+    return _forward(q, k, v, key_padding, left, right, dilation, shift, scale, rule, kernels)[0]
+
+
+def implementation(dtype: torch.dtype, on_gpu: bool, kernels: str) -> str:
+    """The name of what the op runs."""
+    return "blocks of SDPA"
+
+
+def _check_window(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not isinstance(size, (int, torch.SymInt)):
+            raise TypeError(f"{NAME}: {name} must be an integer, not {size!r}")
+    if sizes["left"] + sizes["right"] < 0:
+        raise ValueError(
+            f"{NAME}: left={sizes['left']} and right={sizes['right']} leave no key in the window"
+        )
+    if sizes["dilation"] < 1:
+        raise ValueError(f"{NAME}: dilation must be at least 1, not {sizes['dilation']}")
+
+
+def _padding_of_each_head(padding: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    if not isinstance(padding, Tensor) or padding.dtype != torch.bool:
+        found = padding.dtype if isinstance(padding, Tensor) else type(padding).__name__
+        raise TypeError(f"{NAME}: key_padding must be a boolean tensor, true for a visible key, not {found}")
+    if padding.device != q.device:
+        raise ValueError(f"{NAME}: key_padding is on {padding.device} but q is on {q.device}")
+    if padding.ndim == 0 or padding.ndim not in (1, q.ndim - 2, q.ndim - 1):
+        raise ValueError(
+            f"{NAME}: key_padding must be [S], [..., S] or [..., H, S] with every batch axis of "
+            f"q {list(q.shape)}, not {list(padding.shape)}"
+        )
+    if padding.ndim == q.ndim - 2:
+        padding = padding.unsqueeze(-2)
+    return arguments.expanded(NAME, "key_padding", padding, (*q.shape[:-2], k.shape[-2]))
+
+
+def _padding_as_rows(padding: Tensor | None) -> Tensor | None:
+    """`[B, H, 1, S]`, to broadcast over the queries."""
+    return None if padding is None else four_axes(padding.unsqueeze(-2))
+
+
+@custom_op(NAME)
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    padding: Tensor | None,
+    left: int,
+    right: int,
+    dilation: int,
+    shift: int,
+    scale: float | None,
+    blind: str,
+    kernels: str,
+) -> tuple[Tensor, Tensor]:
+    """The result, and each query's log-sum-exp: +inf where it sees no key."""
+    out, log_sum = results = empty_results(q, k, v)
+    if not out.numel() or not k.numel():
+        return out.zero_(), log_sum.fill_(torch.inf)
+    q, k, v, out, log_sum = as_operand(q), as_operand(k), as_operand(v), four_axes(out), four_axes(log_sum)
+    window = Window.of(q, k, left, right, dilation, shift, _padding_as_rows(padding))
+    blocked.forward(q, k, v, window, scale_or_default(scale, q), out, log_sum)
+    if rows := blind_rows.find(blind, window, log_sum):
+        rows.fill(out, v)
+    return results
+
+
+def _empty_gradients(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in (q, k, v)]
+
+
+@custom_op(f"{NAME}_backward")
+def _backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    log_sum: Tensor,
+    padding: Tensor | None,
+    left: int,
+    right: int,
+    dilation: int,
+    shift: int,
+    scale: float | None,
+    blind: str,
+    kernels: str,
+) -> list[Tensor]:
+    results = _empty_gradients(grad, q, k, v)
+    if not out.numel() or not k.numel():
+        return [x.zero_() for x in results]
+    grad, q, k, v, out, log_sum = map(as_operand, (grad, q, k, v, out, log_sum))
+    gradients, scale = [four_axes(x) for x in results], scale_or_default(scale, q)
+    window = Window.of(q, k, left, right, dilation, shift, _padding_as_rows(padding))
+    if rows := blind_rows.find(blind, window, log_sum):
+        blocked.backward(rows.cleared(grad), q, k, v, rows.cleared(out), log_sum, window, scale, gradients)
+        rows.add_gradients(grad, q, k, v, scale, gradients)
+    else:
+        blocked.backward(grad, q, k, v, out, log_sum, window, scale, gradients)
+    return results
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, padding, *ctx.settings = inputs
+    out, log_sum = output
+    ctx.mark_non_differentiable(log_sum)
+    ctx.save_for_backward(q, k, v, out.clone(), log_sum, padding)  # the caller may write to the result
+
+
+def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    q, k, v, *_, padding = saved = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        names = ("left", "right", "dilation", "shift", "scale", "blind")
+        settings = dict(zip(names, ctx.settings), key_padding=padding)
+        definition = functools.partial(window_attention_reference, **settings)
+        found = differentiable_gradients(definition, (q, k, v), grad)
+    else:
+        found = _backward(grad, *saved, *ctx.settings)
+    return *found, None, *(None for _ in ctx.settings)
+
+
+_forward.register_fake(empty_results)
+_backward.register_fake(_empty_gradients)
+_forward.register_autograd(_gradients, setup_context=_save)
