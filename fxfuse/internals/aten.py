@@ -1,0 +1,124 @@
+"""Shows which ATen calls a piece of PyTorch code makes, with einsum, linear and their kin left whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fxfuse.internals.fakes import FakeTensorMode, known_scalar, tree_leaves
+
+_DEPENDS_ON_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_SCALAR_READS = {torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default}
+
+
+class Call(NamedTuple):
+    target: Any
+    args: dict[str, Any]
+    written: list[torch.Tensor]
+    result: Any
+
+    @property
+    def name(self) -> str:
+        namespace, name = self.target._schema.name.split("::")
+        if namespace != "aten":
+            return f"{namespace}::{name}"
+        if name.endswith("__"):  # __and__ and __iand__
+            return name.strip("_").removeprefix("i")
+        return name.removesuffix("_")
+
+    @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.target.tags
+
+
+class _SeveralCalls(Exception):
+    pass
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, expected: Any, compute: bool) -> None:
+        super().__init__()
+        self.expected, self.compute = expected, compute
+        self.calls: list[Call] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim":
+            return func(*args, **kwargs)
+        if func in _SCALAR_READS and (number := known_scalar(args[0])) is not None:
+            return number
+        if self.calls and not self.compute:
+            raise _SeveralCalls
+        bound = _bind(func, args, kwargs)
+        written = [
+            tensor
+            for argument in func._schema.arguments
+            if argument.alias_info and argument.alias_info.is_write
+            for tensor in tree_leaves(bound[argument.name])
+            if tensor is not None
+        ]
+        if written and func._schema.returns and func._schema.returns[0].alias_info:
+            result = written[0] if len(func._schema.returns) == 1 else tuple(written)
+        elif not func._schema.returns:
+            result = None
+        elif self.compute and not _DEPENDS_ON_DATA.intersection(func.tags):
+            with enable_python_dispatcher():
+                result = func(*args, **kwargs)
+        else:
+            result = self.expected
+        self.calls.append(Call(func, bound, written, result))
+        return result
+
+
+def record_calls(
+    run: Callable[[], Any], expected: Any, mode: FakeTensorMode, is_one_call: bool
+) -> tuple[list[Call], Any] | None:
+    """The calls that `run` makes and what it returns, or None if it cannot be run again.
+
+    `expected` is its known result. That answers a lone call, which saves computing it. No write is made.
+    """
+    for compute in (False, True) if is_one_call else (True,):
+        recorder = _Recorder(expected, compute)
+        try:
+            # With no autograd above them, composite ops reach a dispatch mode undecomposed.
+            with mode, torch.inference_mode(), torch._C._DisableAutocast(), recorder:
+                return recorder.calls, run()
+        except Exception:
+            continue
+    return None
+
+
+def _bind(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {
+        argument.name: args[place] if place < len(args) else kwargs.get(argument.name, argument.default_value)
+        for place, argument in enumerate(func._schema.arguments)
+    }
+
+
+def call_again(target: Any, args: dict[str, Any]) -> Any:
+    arguments = target._schema.arguments
+    positional = [args[argument.name] for argument in arguments if not argument.kwarg_only]
+    return target(
+        *positional, **{argument.name: args[argument.name] for argument in arguments if argument.kwarg_only}
+    )
+
+
+def is_operator(target: Any) -> bool:
+    return isinstance(target, (OpOverload, OpOverloadPacket))
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, HigherOrderOperator)
+
+
+def changes_metadata(name: str) -> bool:
+    """Whether the ATen op of this name changes its argument's shape, strides or storage."""
+    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
+    return isinstance(packet, OpOverloadPacket) and any(
+        torch.Tag.inplace_view in getattr(packet, overload).tags for overload in packet.overloads()
+    )

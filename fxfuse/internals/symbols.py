@@ -1,0 +1,70 @@
+"""Moves between torch's symbolic scalars, sympy expressions and graph nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo.source import ConstantSource
+from torch.fx import Proxy
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from fxfuse.ir.sizes import Size, tidy
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def expression_of(scalar: Any) -> Any:
+    return scalar.node.expr if isinstance(scalar, SYMBOLIC) else scalar
+
+
+def size_of(scalar: int | torch.SymInt) -> Size:
+    return tidy(expression_of(scalar))
+
+
+def proxy_for(expression: sympy.Basic, symbols: Mapping[sympy.Symbol, Proxy]) -> Any:
+    """Adds the nodes that compute an expression from the nodes of its symbols."""
+    return sympy_interp(PythonReferenceAnalysis, dict(symbols), expression)
+
+
+class Symbols:
+    """The symbolic sizes of one graph, and the values that they had in the example."""
+
+    def __init__(self, environment: ShapeEnv | None) -> None:
+        self._environment: Any = environment
+
+    def example(self, expression: Any) -> Any:
+        """The value in the example, or None where it depends on data."""
+        if not isinstance(expression, sympy.Basic):
+            return expression
+        values = getattr(self._environment, "backed_var_to_val", None) or self._environment.var_to_val
+        result = expression.xreplace(values)
+        if result.free_symbols:
+            return None
+        return int(result) if result.is_integer else float(result) if result.is_number else bool(result)
+
+    def scalar(self, size: Size) -> Any:
+        """The int or SymInt to pass to torch."""
+        size = tidy(size)
+        return (
+            size
+            if isinstance(size, int)
+            else self._environment.create_symintnode(size, hint=self.example(size))
+        )
+
+    def guard(self, fact: sympy.Basic) -> None:
+        """Makes the compiled code valid only while a fact of the example holds."""
+        if fact is not sympy.true and not self._environment.evaluate_expr(fact):
+            raise AssertionError(f"{fact} does not hold for the example")
+
+    def new_size(self, example: int, name: str) -> Any:
+        symbol = self._environment.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
+        return self._environment.create_symintnode(symbol, hint=example)
+
+    def guards(self) -> Iterator[sympy.Basic]:
+        for guard in self._environment.guards:
+            yield self._environment.replace(guard.expr)

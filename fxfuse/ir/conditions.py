@@ -1,0 +1,108 @@
+"""Predicates on indices, with negations pushed to the leaves."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fxfuse.ir.index import Axis, Extreme, Index
+from fxfuse.ir.sizes import Size
+
+
+@dataclass(frozen=True)
+class NotNegative:
+    index: Index
+
+
+@dataclass(frozen=True)
+class Flag:
+    """An element of a boolean tensor, known only at run time, equals `wanted`."""
+
+    element: Hashable
+    wanted: bool = True
+
+
+@dataclass(frozen=True)
+class AllOf:
+    parts: tuple[Condition, ...]
+
+
+@dataclass(frozen=True)
+class AnyOf:
+    parts: tuple[Condition, ...]
+
+
+Condition = NotNegative | Flag | AllOf | AnyOf
+TRUE, FALSE = AllOf(()), AnyOf(())
+
+
+def not_negative(index: Index) -> Condition:
+    if index.never_negative():
+        return TRUE
+    if (-index - 1).never_negative():
+        return FALSE
+    for atom, times in index.terms.items():
+        if isinstance(atom, Extreme) and isinstance(times, int):
+            rest = index - Index.of(atom) * times
+            sides = [not_negative(rest + side * times) for side in (atom.first, atom.second)]
+            return any_of(sides) if atom.largest == (times > 0) else all_of(sides)
+    return NotNegative(index)
+
+
+def is_zero(index: Index) -> Condition:
+    return all_of([not_negative(index), not_negative(-index)])
+
+
+def in_range(index: Index, size: Size) -> Condition:
+    return all_of([not_negative(index), not_negative(-index + size - 1)])
+
+
+def all_of(parts: Iterable[Condition]) -> Condition:
+    return _join(AllOf, FALSE, parts)
+
+
+def any_of(parts: Iterable[Condition]) -> Condition:
+    return _join(AnyOf, TRUE, parts)
+
+
+def _join(kind: type[AllOf] | type[AnyOf], decisive: Condition, parts: Iterable[Condition]) -> Condition:
+    flat = tuple(
+        dict.fromkeys(p for part in parts for p in (part.parts if isinstance(part, kind) else [part]))
+    )
+    if decisive in flat:
+        return decisive
+    return flat[0] if len(flat) == 1 else kind(flat)
+
+
+def negation(condition: Condition) -> Condition:
+    if isinstance(condition, NotNegative):
+        return NotNegative(-condition.index - 1)
+    if isinstance(condition, Flag):
+        return Flag(condition.element, not condition.wanted)
+    return (any_of if isinstance(condition, AllOf) else all_of)(map(negation, condition.parts))
+
+
+def conjuncts(condition: Condition) -> tuple[Condition, ...]:
+    return condition.parts if isinstance(condition, AllOf) else (condition,)
+
+
+def substitute(condition: Condition, values: Mapping[Axis, Index]) -> Condition:
+    """For conditions with no flags."""
+    if isinstance(condition, NotNegative):
+        return not_negative(condition.index.substitute(values))
+    assert not isinstance(condition, Flag)
+    join = all_of if isinstance(condition, AllOf) else any_of
+    return join(substitute(part, values) for part in condition.parts)
+
+
+def evaluate(condition: Condition, values: Mapping[Axis, Any]) -> Any:
+    """The truth at NumPy arrays of axis values, for conditions with no flags."""
+    if isinstance(condition, NotNegative):
+        return condition.index.evaluate(values) >= 0
+    assert not isinstance(condition, Flag)
+    every = isinstance(condition, AllOf)
+    parts = (evaluate(part, values) for part in condition.parts)
+    return functools.reduce(operator.and_ if every else operator.or_, parts, every)
