@@ -1,0 +1,92 @@
+"""The PyTorch path: a long segment is scaled by its weight, a run of short ones by gathered weights.
+
+Every tensor here has the segment axis first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+CPU_BLOCK_ELEMENTS = 2**19  # scratch of this size is reused from the heap, and stays in cache
+GPU_BLOCK_ELEMENTS = 2**22
+LONG_SEGMENT_WEIGHTS = 2**11  # gathering this many weights costs about as much as one more call
+
+# Rows of the packed tensor, and the one segment that holds them all or the segment of each.
+Piece = tuple[slice, slice | Tensor]
+
+
+def scale(packed: Tensor, weights: Tensor, offsets: Tensor, divide: bool, out: Tensor) -> None:
+    operation = torch.div if divide else torch.mul
+    # Operands of another dtype than the result's are cast into scratch of their own size.
+    scratch_per_row = (weights if packed.dtype == weights.dtype else packed)[0].numel()
+    for rows, segments in _pieces(offsets, len(packed), weights[0].numel(), scratch_per_row):
+        operation(packed[rows], _take(weights, segments), out=out[rows])
+
+
+def scale_and_sum(
+    grad: Tensor,
+    packed: Tensor,
+    weights: Tensor,
+    offsets: Tensor,
+    divide: bool,
+    out: Tensor | None,
+    sums: Tensor,
+) -> None:
+    """Scales `grad` into `out`, and writes the segment sums of `grad * packed` to `sums`."""
+    sums.zero_()
+    for rows, segments in _pieces(offsets, len(packed), sums[0].numel(), packed[0].numel()):
+        if out is not None:  # here, while this piece of `grad` is in cache
+            (torch.div if divide else torch.mul)(grad[rows], _take(weights, segments), out=out[rows])
+        products = grad[rows].to(sums.dtype) * packed[rows]
+        if isinstance(segments, slice):
+            sums[segments].add_(products.sum_to_size(1, *sums.shape[1:]))
+            continue
+        by_row = products.sum_to_size(len(products), *sums.shape[1:])
+        if sums.is_cpu:  # each of the two adds in a fixed order only on its own device
+            sums.squeeze(_unit_axes(sums)).index_add_(0, segments, by_row.squeeze(_unit_axes(sums)))
+        else:
+            sums.index_put_((segments,), by_row, accumulate=True)
+
+
+def _unit_axes(x: Tensor) -> list[int]:
+    """Indexing on CPU is several times faster without them."""
+    return [axis for axis in range(1, x.ndim) if x.shape[axis] == 1]
+
+
+def _take(weights: Tensor, segments: slice | Tensor) -> Tensor:
+    if isinstance(segments, slice):
+        return weights[segments]
+    return weights.squeeze(_unit_axes(weights)).index_select(0, segments).view(-1, *weights.shape[1:])
+
+
+def _pieces(offsets: Tensor, size: int, weights_per_row: int, scratch_per_row: int) -> Iterator[Piece]:
+    if offsets.is_cpu:
+        long_rows = max(LONG_SEGMENT_WEIGHTS // weights_per_row, 8)
+        return _pieces_by_length(offsets.numpy(), max(CPU_BLOCK_ELEMENTS // scratch_per_row, 1), long_rows)
+    return even_pieces(offsets, size, max(GPU_BLOCK_ELEMENTS // scratch_per_row, 1))
+
+
+def even_pieces(offsets: Tensor, size: int, block_rows: int) -> Iterator[Piece]:
+    """For offsets that the host must not read."""
+    for start in range(0, size, block_rows):
+        stop = min(start + block_rows, size)
+        rows = torch.arange(start, stop, device=offsets.device)
+        yield slice(start, stop), torch.searchsorted(offsets[1:-1], rows, right=True)
+
+
+def _pieces_by_length(offsets: np.ndarray, block_rows: int, long_rows: int) -> Iterator[Piece]:
+    long = np.flatnonzero(np.diff(offsets) >= long_rows)
+    blocks = np.arange(0, offsets[-1], block_rows)
+    cuts = np.unique(np.concatenate([blocks, offsets[long], offsets[long + 1], offsets[-1:]]))
+    firsts = np.searchsorted(offsets, cuts[:-1], side="right") - 1
+    ends = np.searchsorted(offsets, cuts[1:], side="left")
+    for start, stop, first, end in zip(cuts.tolist(), cuts[1:].tolist(), firsts.tolist(), ends.tolist()):
+        if end - first == 1:
+            yield slice(start, stop), slice(first, end)
+        else:
+            lengths = np.diff(offsets[first : end + 1].clip(start, stop))
+            yield slice(start, stop), torch.from_numpy(np.arange(first, end).repeat(lengths))

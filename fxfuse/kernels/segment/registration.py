@@ -1,0 +1,157 @@
+"""The custom ops behind `segment_mul`, and their gradients.
+
+`weights` has the rank of `packed`. `bounds` holds lengths or offsets, whose values are not yet checked.
+"""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfuse.kernels.dispatch import TRITON_DTYPES, use_triton
+from fxfuse.kernels.registry import custom_op
+from fxfuse.kernels.segment import blocked
+from fxfuse.kernels.segment.offsets import checked_offsets
+from fxfuse.kernels.segment.reference import segment_mul_reference
+
+
+def _path_and_offsets(
+    packed: Tensor, weights: Tensor, bounds: Tensor, are_lengths: bool, dim: int, kernels: str
+) -> tuple[ModuleType, Tensor]:
+    obstacle = None if weights.dtype in TRITON_DTYPES else f"there is no kernel for {weights.dtype} weights"
+    triton = use_triton(kernels, packed, obstacle)
+    offsets = checked_offsets(bounds, are_lengths, packed.shape[dim], packed.device, triton)
+    if not triton:
+        return blocked, offsets
+    from fxfuse.kernels.segment import tiled
+
+    return tiled, offsets
+
+
+def _segments_first(x: Tensor, dim: int) -> Tensor:
+    return x.transpose(0, dim) if dim else x
+
+
+def _empty_result(packed: Tensor, weights: Tensor, *_: Any) -> Tensor:
+    return torch.empty_like(packed, dtype=torch.promote_types(packed.dtype, weights.dtype))
+
+
+def _empty_gradients(
+    grad: Tensor, packed: Tensor, weights: Tensor, needs_packed: bool, *_: Any
+) -> list[Tensor]:
+    grad_weights = weights.new_empty(weights.shape)
+    return [grad_weights, _empty_grad_packed(grad, packed)] if needs_packed else [grad_weights]
+
+
+def _empty_grad_packed(grad: Tensor, packed: Tensor) -> Tensor:
+    """Autograd narrows it where that loses more than precision, as from complex to real."""
+    return torch.empty_like(
+        packed, dtype=packed.dtype if torch.can_cast(grad.dtype, packed.dtype) else grad.dtype
+    )
+
+
+def _scale_into(
+    out: Tensor,
+    packed: Tensor,
+    weights: Tensor,
+    bounds: Tensor,
+    are_lengths: bool,
+    dim: int,
+    divide: bool,
+    kernels: str,
+) -> Tensor:
+    path, offsets = _path_and_offsets(packed, weights, bounds, are_lengths, dim, kernels)
+    if out.numel():
+        source, weights, target = (_segments_first(x, dim) for x in (packed, weights, out))
+        path.scale(source, weights, offsets, divide, target)
+    return out
+
+
+@custom_op("segment_mul")
+def scale(
+    packed: Tensor, weights: Tensor, bounds: Tensor, are_lengths: bool, dim: int, divide: bool, kernels: str
+) -> Tensor:
+    return _scale_into(
+        _empty_result(packed, weights), packed, weights, bounds, are_lengths, dim, divide, kernels
+    )
+
+
+@custom_op("segment_mul_", mutates=("packed",))
+def scale_(
+    packed: Tensor, weights: Tensor, bounds: Tensor, are_lengths: bool, dim: int, divide: bool, kernels: str
+) -> None:
+    if packed.numel() and any(size > 1 and not stride for size, stride in zip(packed.shape, packed.stride())):
+        raise RuntimeError(
+            "segment_mul_: several elements of packed share one memory location; clone it first"
+        )
+    if weights.untyped_storage().data_ptr() == packed.untyped_storage().data_ptr():
+        weights = weights.clone()
+    _scale_into(packed, packed, weights, bounds, are_lengths, dim, divide, kernels)
+
+
+@custom_op("segment_mul_backward")
+def _backward(
+    grad: Tensor,
+    packed: Tensor,
+    weights: Tensor,
+    needs_packed: bool,
+    bounds: Tensor,
+    are_lengths: bool,
+    dim: int,
+    divide: bool,
+    kernels: str,
+) -> list[Tensor]:
+    """The gradient of `weights` and, if needed, that of `packed`. Both operands arrive conjugated."""
+    path, offsets = _path_and_offsets(packed, weights, bounds, are_lengths, dim, kernels)
+    grad_packed = [_empty_grad_packed(grad, packed)] if needs_packed else []
+    sums = weights.new_empty(weights.shape, dtype=torch.promote_types(grad.dtype, torch.float32))
+    grad, packed, weights, by_segment = (_segments_first(x, dim) for x in (grad, packed, weights, sums))
+    if grad.numel():
+        out = _segments_first(grad_packed[0], dim) if needs_packed else None
+        path.scale_and_sum(grad, packed, weights, offsets, divide, out, by_segment)
+        if divide:
+            empty = (offsets.diff() == 0).view(-1, *[1] * (weights.ndim - 1))
+            by_segment.div_(weights).div_(weights).neg_().masked_fill_(empty, 0)
+    else:
+        sums.zero_()
+    return [(sums if weights.is_complex() else sums.real).to(weights.dtype).contiguous(), *grad_packed]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    packed, weights, bounds, *ctx.settings = inputs
+    ctx.packed_is_complex = packed.is_complex()
+    ctx.save_for_backward(packed if ctx.needs_input_grad[1] else None, weights, bounds)
+
+
+def _differentiable_grad_weights(
+    grad: Tensor, packed: Tensor, weights: Tensor, bounds: Tensor, are_lengths: bool, dim: int, divide: bool
+) -> Tensor:
+    """For `create_graph=True`: the definition's own gradient, which does repeat the weights."""
+    weights = weights.view_as(weights)  # keeps it apart where `packed` was computed from it
+    lengths = (bounds if are_lengths else bounds.diff()).to(weights.device, torch.int64)
+    out = segment_mul_reference(packed, weights, lengths, dim, divide)
+    return torch.autograd.grad(out, weights, grad, create_graph=True)[0]
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    packed, weights, bounds = ctx.saved_tensors
+    needs_packed, needs_weights = ctx.needs_input_grad[:2]
+    grad_packed = grad_weights = None
+    if needs_weights and torch.is_grad_enabled():
+        grad_weights = _differentiable_grad_weights(grad, packed, weights, bounds, *ctx.settings[:3])
+    elif needs_weights:
+        found = _backward(grad, packed.conj(), weights.conj(), needs_packed, bounds, *ctx.settings)
+        grad_weights, grad_packed = found if needs_packed else (*found, None)
+    if needs_packed and grad_packed is None:
+        grad_packed = scale(grad, weights.conj(), bounds, *ctx.settings)
+    if grad_packed is not None and grad_packed.is_complex() and not ctx.packed_is_complex:
+        grad_packed = grad_packed.real
+    return grad_packed, grad_weights, None, None, None, None, None
+
+
+scale.register_fake(_empty_result)
+_backward.register_fake(_empty_gradients)
+scale.register_autograd(_gradients, setup_context=_save)
