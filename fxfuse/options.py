@@ -2,9 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import difflib
+import numbers
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, fields
+from fractions import Fraction
+from typing import Any
+
+from fxfuse.kernels.dispatch import KERNEL_CHOICES
 
 KINDS = ("rel_pos", "window_attention", "band", "outer_linear", "segment", "contraction")
+LOWERINGS = ("inductor", "eager")
+TARGETS = ("cpu", "sm_80", "sm_90")
+MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+BYTES_PER_UNIT = {
+    "": 1, "b": 1,
+    "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40,
+    "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -17,3 +33,94 @@ class Options:
     memory_budget: int | None = None
     target: str | None = None
     disable: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    """The options that mean what they do for `torch.compile`."""
+
+    dynamic: bool | None = None
+    mode: str | None = None
+    fullgraph: bool = False
+
+
+def parse_options(given: Mapping[str, Any]) -> tuple[Options, CompileOptions]:
+    """Checks options as a user typed them, and gives their clean form."""
+    for name in given:
+        if name not in OPTION_NAMES:
+            raise TypeError(f"unknown option {name!r}; {suggestion(str(name), OPTION_NAMES)}")
+    clean = {name: _PARSERS[name](name, value) for name, value in given.items()}
+    for_torch = {field.name: clean.pop(field.name, field.default) for field in fields(CompileOptions)}
+    return Options(**clean), CompileOptions(**for_torch)
+
+
+def suggestion(typed: str, known: Collection[str]) -> str:
+    """The end of a message about a name that is not known."""
+    close = difflib.get_close_matches(typed.lower(), known, n=1, cutoff=0.75)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+
+
+def parse_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    """The choice that `value` spells, whatever its case, spaces, hyphens and underscores."""
+    by_letters = {_letters(choice): choice for choice in choices}
+    if not isinstance(value, str) or _letters(value) not in by_letters:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    return by_letters[_letters(value)]
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"[\s_-]", "", text).lower()
+
+
+def _parse_flag(name: str, value: Any) -> bool:
+    if value not in (True, False):  # "false" is truthy, so bool() would read it wrongly
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def _parse_kinds(name: str, value: Any) -> frozenset[str]:
+    if value is None:
+        return frozenset()
+    if isinstance(value, str):
+        value = [kind for kind in value.split(",") if kind.strip()]
+    if not isinstance(value, Iterable):
+        raise ValueError(f"{name} must be a list of kinds of rewrite, not {value!r}")
+    return frozenset(parse_choice(f"each kind in {name}", kind, KINDS) for kind in value)
+
+
+def _parse_bytes(name: str, value: Any) -> int:
+    size: Any = value
+    if isinstance(value, str):
+        match = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e\d\d?)?)\s*([a-z]*)\s*", value.lower())
+        if match and match[2] in BYTES_PER_UNIT:
+            size = Fraction(match[1]) * BYTES_PER_UNIT[match[2]]
+    if isinstance(size, bool) or not isinstance(size, numbers.Real) or not 1 <= float(size) < 2**63:
+        raise ValueError(
+            f'{name} must be a positive number of bytes, or a size such as "256MiB" or "2GB", not {value!r}'
+        )
+    return int(float(size))
+
+
+_Parser = Callable[[str, Any], Any]
+
+
+def _one_of(choices: Collection[str]) -> _Parser:
+    return lambda name, value: parse_choice(name, value, choices)
+
+
+def _or_none(parse: _Parser) -> _Parser:
+    return lambda name, value: None if value is None else parse(name, value)
+
+
+_PARSERS: dict[str, _Parser] = {
+    "lower": _one_of(LOWERINGS),
+    "kernels": _one_of(KERNEL_CHOICES),
+    "force": _parse_flag,
+    "memory_budget": _or_none(_parse_bytes),
+    "target": _or_none(_one_of(TARGETS)),
+    "disable": _parse_kinds,
+    "dynamic": _or_none(_parse_flag),
+    "mode": _or_none(_one_of(MODES)),
+    "fullgraph": _parse_flag,
+}
+OPTION_NAMES = tuple(_PARSERS)

@@ -1,0 +1,122 @@
+"""Dynamo and Inductor, as the backend drives them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import types
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+from torch._dynamo import pgo
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.exc import ShortenTraceback
+from torch._dynamo.utils import get_optimize_ddp_mode
+from torch.fx import GraphModule
+from torch.nn.parallel import DistributedDataParallel
+
+from fxfuse.internals.tracing import wider_capture
+
+Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
+
+_serial_numbers = itertools.count()
+_ddp_bucket_bytes: ContextVar[int | None] = ContextVar("ddp_bucket_bytes", default=None)
+_CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+
+
+def compile_apart(
+    entry: Any, backend: Compiler, *, dynamic: bool | None, fullgraph: bool
+) -> Callable[..., Any]:
+    """`torch.compile` of a plain function, with fxfuse's settings and a recompile limit of its own.
+
+    The settings hold only while Dynamo compiles a frame, under its lock. So a call costs what one under
+    `torch.compile` does, and code that runs eagerly, here or in another thread, sees none of them.
+    """
+    isolation: dict[str, Any] = {"isolate_recompiles": True} if _CAN_ISOLATE else {}
+    context: Any = torch._dynamo.optimize(backend, nopython=fullgraph, dynamic=dynamic, **isolation)
+    if hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE=1 leaves none
+        context.callback = _with_settings(context.callback)
+    return context(_with_own_code(entry))
+
+
+def _with_own_code(function: types.FunctionType) -> types.FunctionType:
+    """Dynamo keeps its cache on the code object, which closures of one definition share."""
+    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_serial_numbers)}")
+    return types.FunctionType(code, function.__globals__, closure=function.__closure__)
+
+
+def _with_settings(compile_frame: Callable[..., Any]) -> Callable[..., Any]:
+    sizes_seen: Any = defaultdict(pgo.CodeState)  # else one model's lengths make the next one's dynamic
+
+    @functools.wraps(compile_frame)  # Dynamo finds the backend through the attributes that this copies
+    def compile_with_settings(*args: Any, **kwargs: Any) -> Any:
+        own_sizes = mock.patch.object(pgo, "_CODE_STATE", sizes_seen)
+        with compile_lock, own_sizes, _ddp_split_deferred(), wider_capture():
+            return compile_frame(*args, **kwargs)
+
+    return compile_with_settings
+
+
+@contextmanager
+def _ddp_split_deferred() -> Iterator[None]:
+    """Under DDP, Dynamo would cut the graph at gradient buckets, through the middle of a pattern."""
+    ddp = DistributedDataParallel._get_active_ddp_module()
+    if ddp is None or get_optimize_ddp_mode() != "ddp_optimizer":
+        yield
+        return
+    token = _ddp_bucket_bytes.set(ddp.bucket_bytes_cap)
+    try:
+        with torch._dynamo.config.patch(optimize_ddp=False):
+            yield
+    finally:
+        _ddp_bucket_bytes.reset(token)
+
+
+def compile_with_inductor(
+    gm: GraphModule, example_inputs: Sequence[Any], config: Mapping[str, Any], cache_key: str
+) -> Callable[..., Any]:
+    """Under DDP the graph is cut here, after the rewrites, so that communication still overlaps."""
+    from torch._dynamo.backends.distributed import DDPOptimizer
+    from torch._inductor import config as defaults
+
+    keys = {**defaults.unsafe_marked_cacheable_functions, "fxfuse": cache_key}
+    options = {"unsafe_marked_cacheable_functions": keys, **config}
+    compiler: Any = functools.partial(torch._inductor.compile, options=options)
+    if bucket_bytes := _ddp_bucket_bytes.get():
+        compiler = DDPOptimizer(bucket_bytes, compiler).compile_fn
+    return compiler(gm, list(example_inputs))
+
+
+def inductor_mode_config(mode: str | None) -> dict[str, Any]:
+    return dict(torch._inductor.list_mode_options(mode or "default"))
+
+
+def is_inductor_option(name: str) -> bool:
+    from torch._inductor import config
+
+    return name in config.get_config_copy()  # type: ignore[attr-defined]
+
+
+def reset_cuda_graphs() -> None:
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    reset_cudagraph_trees()
+
+
+@contextmanager
+def unwrapped_by_dynamo(*kinds: type[Exception]) -> Iterator[None]:
+    """Errors of these kinds keep their class and message, instead of becoming `BackendCompilerFailed`."""
+    try:
+        yield
+    except kinds as error:
+        kind, args = type(error), error.args
+        namespace = {"__module__": kind.__module__, "__reduce__": lambda _: (kind, args)}
+        passing = type(kind.__name__, (ShortenTraceback, kind), namespace)
+        raise passing(*args, first_useful_frame=None).with_traceback(error.__traceback__) from None
