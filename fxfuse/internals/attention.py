@@ -1,6 +1,6 @@
 """The flash kernels of torch, which unlike `scaled_dot_product_attention` also return the log-sum-exp.
 
-Tensors are `[B, H, length, D]` with a unit stride along D, and none is empty.
+Tensors are `[B, H, length, D]` with a unit stride along D, and none is empty. The log-sum-exp has D = 1.
 """
 
 from __future__ import annotations
@@ -11,7 +11,16 @@ from torch import Tensor
 
 def cpu_flash(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """A row whose bias is all -inf gives zeros."""
-    return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
+    out, log_sum = torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
+    return out, log_sum[..., None]
+
+
+def cpu_flash_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sum: Tensor, bias: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+        grad, q, k, v, out, log_sum[..., 0], 0.0, False, attn_mask=bias, scale=scale
+    )
 
 
 def cuda_flash(q: Tensor, k: Tensor, v: Tensor, left: int, right: int, scale: float) -> tuple[Tensor, Tensor]:
@@ -29,4 +38,4 @@ def cuda_flash(q: Tensor, k: Tensor, v: Tensor, left: int, right: int, scale: fl
         window_size_left=left,
         window_size_right=right,
     )
-    return out.transpose(1, 2), log_sum
+    return out.transpose(1, 2), log_sum[..., None]

@@ -5,10 +5,30 @@ Tensors are `[B, H, length, D]` in fp32 or fp64; k and v may have fewer heads.
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from fxfuse.internals.attention import cpu_flash
+from fxfuse.internals.attention import cpu_flash, cpu_flash_backward
+
+Heads = tuple[slice, slice]  # some heads of some batch entries
+
+
+def step_elements(like: Tensor) -> int:
+    """How many scores a step may hold: few enough to stay in cache, or on a GPU to outlast its launches."""
+    return 2**20 if like.is_cpu else 2**23
+
+
+def head_groups(q: Tensor, k: Tensor, most: int) -> Iterator[tuple[Heads, Heads]]:
+    """Indices into q and into k that take up to `most` key heads at a time, and at least one."""
+    batch, key_heads = k.shape[:2]
+    group = q.shape[1] // key_heads
+    entries, heads = max(most // key_heads, 1), max(most, 1)
+    for b, h in itertools.product(range(0, batch, entries), range(0, key_heads, heads)):
+        some = slice(b, b + entries)
+        yield (some, slice(h * group, (h + heads) * group)), (some, slice(h, h + heads))
 
 
 def by_key_head(x: Tensor, k: Tensor) -> Tensor:
@@ -16,30 +36,47 @@ def by_key_head(x: Tensor, k: Tensor) -> Tensor:
     return x.reshape(*k.shape[:2], -1, x.shape[3])
 
 
+def flash_serves(q: Tensor, v: Tensor) -> bool:
+    return q.is_cpu and q.shape[3] == v.shape[3]
+
+
+def add_scores_(bias: Tensor, q: Tensor, k: Tensor, scale: float) -> Tensor:
+    """Turns a contiguous `[B, H, N, S]` bias into the logits."""
+    stacked_q = by_key_head(q, k).flatten(0, 1)
+    bias.view(*stacked_q.shape[:2], -1).baddbmm_(stacked_q, k.flatten(0, 1).mT, alpha=scale)
+    return bias
+
+
 def _logits(q: Tensor, k: Tensor, bias: Tensor, scale: float) -> Tensor:
-    return (by_key_head(q * scale, k) @ k.mT).view(*q.shape[:3], -1).add_(bias)
+    return add_scores_(q.new_empty(*q.shape[:3], k.shape[2]).copy_(bias), q, k, scale)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """The result and the log-sum-exp. A row whose bias is all -inf gives zeros in both."""
-    if q.is_cpu and q.shape[3] == v.shape[3]:
-        out, log_sum = cpu_flash(q, k, v, bias, scale)
-        return out, log_sum[..., None]
+    """The result and the log-sum-exp. A row whose bias is all -inf gives zeros, and any log-sum-exp."""
+    if flash_serves(q, v):
+        return cpu_flash(q, k, v, bias, scale)
     logits = _logits(q, k, bias, scale)
-    log_sum = logits.logsumexp(3, keepdim=True)
-    log_sum.masked_fill_(log_sum.isneginf(), 0)
-    weights = logits.sub_(log_sum).exp_()
-    return (by_key_head(weights, v) @ v).view(*q.shape[:3], -1), log_sum
+    top, weights = logits.amax(3, keepdim=True), logits.softmax(3)
+    out = (by_key_head(weights, v) @ v).view(*q.shape[:3], -1).masked_fill_(top.isneginf(), 0)
+    return out, top - weights.amax(3, keepdim=True).log()  # logsumexp is slow on -inf
 
 
 def attend_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sum: Tensor, bias: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of q, k and v. `log_sum` is +inf in a row whose bias is all -inf."""
+    if flash_serves(q, v):
+        return cpu_flash_backward(grad, q, k, v, out, log_sum, bias, scale)
+    weights = _logits(q, k, bias, scale).softmax(3).masked_fill_(log_sum.isposinf(), 0)
+    return gradients_from_weights(grad, q, k, v, out, weights, scale)[:3]
+
+
+def gradients_from_weights(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, weights: Tensor, scale: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of q, k, v and the logits."""
-    weights = by_key_head(_logits(q, k, bias, scale).sub_(log_sum).exp_(), k)
-    expected = by_key_head(torch.linalg.vecdot(grad, out)[..., None], k)
-    grad = by_key_head(grad, k)
-    grad_logits = (grad @ v.mT).sub_(expected).mul_(weights)
-    grad_q = (grad_logits @ k).mul_(scale).view(q.shape)
-    grad_k = grad_logits.mT @ by_key_head(q * scale, k)
-    return grad_q, grad_k, weights.mT @ grad, grad_logits.view(*q.shape[:3], -1)
+    """The gradients of q, k, v and the logits. The last takes the place of the weights."""
+    mean_pull = by_key_head(torch.linalg.vecdot(grad, out)[..., None], k)
+    grad, stacked = by_key_head(grad, k), by_key_head(weights, k)
+    grad_v = stacked.mT @ grad
+    stacked *= (grad @ v.mT).sub_(mean_pull)
+    return (stacked @ k).mul_(scale).view(q.shape), stacked.mT @ by_key_head(q * scale, k), grad_v, weights

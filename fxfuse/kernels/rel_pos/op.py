@@ -79,16 +79,6 @@ def rel_pos_attention(
     return _attend(q, k, v, rows, columns, scale, kernel_choice(kernels))[0]
 
 
-def bias_implementation(dtype: torch.dtype, on_gpu: bool, kernels: str) -> str:
-    """The name of what `rel_pos_bias` runs."""
-    return "blocks of rows"
-
-
-def attention_implementation(dtype: torch.dtype, on_gpu: bool, kernels: str) -> str:
-    """The name of what `rel_pos_attention` runs."""
-    return "blocks of SDPA"
-
-
 def _terms_of_each_query(
     op: str, rows: Tensor, columns: Tensor, like: Tensor, keys: int
 ) -> tuple[Tensor, Tensor]:
@@ -110,13 +100,15 @@ def _empty_scores(scores: Tensor, *_: Any) -> Tensor:
 @custom_op("rel_pos_bias")
 def _add_terms(scores: Tensor, rows: Tensor, columns: Tensor, kernels: str) -> Tensor:
     out = _empty_scores(scores)
-    blocked.add_terms(scores, rows, columns, out)
+    if scores.numel():
+        blocked.add_terms(*map(four_axes, (scores, rows, columns, out)))
     return out
 
 
 @custom_op("rel_pos_bias_", mutates=("scores",))
 def _add_terms_in_place(scores: Tensor, rows: Tensor, columns: Tensor, kernels: str) -> None:
-    blocked.add_terms(scores, rows, columns, scores)
+    if scores.numel():
+        blocked.add_terms(*map(four_axes, (scores, rows, columns, scores)))
 
 
 def _save_grid(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -65,11 +65,6 @@ def window_attention(
     return _forward(q, k, v, key_padding, left, right, dilation, shift, scale, rule, kernels)[0]
 
 
-def implementation(dtype: torch.dtype, on_gpu: bool, kernels: str) -> str:
-    """The name of what the op runs."""
-    return "blocks of SDPA"
-
-
 def _check_window(**sizes: int) -> None:
     for name, size in sizes.items():
         if isinstance(size, bool) or not isinstance(size, (int, torch.SymInt)):
@@ -99,8 +94,8 @@ def _padding_of_each_head(padding: Tensor, q: Tensor, k: Tensor) -> Tensor:
 
 
 def _padding_as_rows(padding: Tensor | None) -> Tensor | None:
-    """`[B, H, 1, S]`, to broadcast over the queries."""
-    return None if padding is None else four_axes(padding.unsqueeze(-2))
+    """`[B, H, S, 1]`, so that it is indexed like the keys."""
+    return None if padding is None else four_axes(padding.unsqueeze(-1))
 
 
 @custom_op(NAME)
@@ -122,7 +117,7 @@ def _forward(
     if not out.numel() or not k.numel():
         return out.zero_(), log_sum.fill_(torch.inf)
     q, k, v, out, log_sum = as_operand(q), as_operand(k), as_operand(v), four_axes(out), four_axes(log_sum)
-    window = Window.of(q, k, left, right, dilation, shift, _padding_as_rows(padding))
+    window = Window.of(q.shape[2], k.shape[2], left, right, dilation, shift, _padding_as_rows(padding))
     blocked.forward(q, k, v, window, scale_or_default(scale, q), out, log_sum)
     if rows := blind_rows.find(blind, window, log_sum):
         rows.fill(out, v)
@@ -155,12 +150,12 @@ def _backward(
         return [x.zero_() for x in results]
     grad, q, k, v, out, log_sum = map(as_operand, (grad, q, k, v, out, log_sum))
     gradients, scale = [four_axes(x) for x in results], scale_or_default(scale, q)
-    window = Window.of(q, k, left, right, dilation, shift, _padding_as_rows(padding))
+    window = Window.of(q.shape[2], k.shape[2], left, right, dilation, shift, _padding_as_rows(padding))
     if rows := blind_rows.find(blind, window, log_sum):
-        blocked.backward(rows.cleared(grad), q, k, v, rows.cleared(out), log_sum, window, scale, gradients)
+        blocked.backward(rows.cleared(grad), (q, k, v), rows.cleared(out), log_sum, window, scale, gradients)
         rows.add_gradients(grad, q, k, v, scale, gradients)
     else:
-        blocked.backward(grad, q, k, v, out, log_sum, window, scale, gradients)
+        blocked.backward(grad, (q, k, v), out, log_sum, window, scale, gradients)
     return results
 
 

@@ -15,14 +15,13 @@ class Window(NamedTuple):
     first: int
     last: int
     dilation: int
-    padding: Tensor | None  # [B, H, 1, S]
+    padding: Tensor | None  # [B, H, S, 1]
 
     @staticmethod
     def of(
-        q: Tensor, k: Tensor, left: int, right: int, dilation: int, shift: int, padding: Tensor | None
+        queries: int, keys: int, left: int, right: int, dilation: int, shift: int, padding: Tensor | None
     ) -> Window:
         """Trims the offsets that no query can use, so that all numbers are about as small as the lengths."""
-        queries, keys = q.shape[2], k.shape[2]
         left = min(left, (shift + queries - 1) // dilation)
         right = min(right, (keys - 1 - shift) // dilation)
         first, last = shift - dilation * left, shift + dilation * right
@@ -33,6 +32,12 @@ class Window(NamedTuple):
     @property
     def width(self) -> int:
         return (self.last - self.first) // self.dilation + 1
+
+    @property
+    def reach_from_the_end(self) -> tuple[int, int]:
+        """Left and right, with the last query's window centred on the last key."""
+        centre = self.keys - self.queries
+        return centre - self.first, self.last - centre
 
     @property
     def may_be_blind(self) -> bool:
