@@ -1,0 +1,1 @@
+"""A linear layer over summed outer products, which neither pass holds."""

@@ -5,37 +5,156 @@ from __future__ import annotations
 import functools
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum
 from typing import NamedTuple
 
 import torch
 
+from fxfuse.errors import MemoryBudgetError
+
 MIB = 2**20
 # A CPU's block should stay in cache. A GPU's is large: one that fits L2 takes less time than its launches.
-CPU_SCRATCH_BYTES = 16 * MIB
-GPU_SCRATCH_BYTES = 224 * MIB
-# What moving one element of an intermediate costs, in the FLOPs that take as long.
-CPU_FLOPS_PER_ELEMENT = 16
-GPU_FLOPS_PER_ELEMENT = 500
-COLUMN_ALIGNMENT = 16  # Triton loads whole vectors only along sizes that this divides
+CPU_SCRATCH_BYTES = 40 * MIB
+GPU_SCRATCH_BYTES = 240 * MIB
+# What moving one byte costs, in the FLOPs that take as long.
+CPU_FLOPS_PER_BYTE = 4
+GPU_FLOPS_PER_BYTE = 20
+TENSOR_CORE_FLOPS_PER_BYTE = 240
+# Against a plain half-precision GEMM.
+ONE_KERNEL_SLOWDOWN = 1.6
+TF32X3_SLOWDOWN = 6
+
+ALIGNMENT = 16  # Triton loads whole vectors only along sizes that this divides
+PARTIAL_SUMS_SHARE = 8  # a split sum may hold this fraction of the bytes that it reads
 
 
-class Block(NamedTuple):
-    """How many batch entries, rows of `a` and rows of `b` one step takes."""
+class Order(Enum):
+    WEIGHT_FIRST = "weight first"
+    OUTER_FIRST = "GEMM, then project"
+    ONE_KERNEL = "one kernel"
+
+
+class Sizes(NamedTuple):
+    """Of `a [batch, i, m, c]`, `b [batch, j, m, e]` and `weight [z, c * e]`, or of one block of them."""
 
     batch: int
-    rows: int
-    columns: int
+    i: int
+    j: int
+    m: int
+    c: int
+    e: int
+    z: int
+
+
+class Tile(NamedTuple):
+    """What one program of the one-kernel design holds."""
+
+    i: int
+    m: int
+    e: int
+    z: int
+
+
+LARGEST_TILE = Tile(i=128, m=128, e=32, z=128)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(size // -multiple) * multiple
+
+
+def tile_side(size: int) -> int:
+    """The least side of a `tl.dot` that covers `size`."""
+    return max(1 << (size - 1).bit_length(), 16)
+
+
+def one_kernel_tile(m: int, e: int, z: int) -> Tile:
+    return Tile(LARGEST_TILE.i, tile_side(m), tile_side(e), min(tile_side(z), LARGEST_TILE.z))
 
 
 @dataclass(frozen=True)
 class Design:
-    name: str
-    flops: int
-    scratch_bytes: int
-    weight_first: bool
+    order: Order
+    sizes: Sizes
+    block: Sizes
+    dtype: torch.dtype
     triton: bool
-    block: Block
+    on_gpu: bool
+    backward: bool
+    # `a` and `b` change places, here in `sizes` and `block` too.
+    mirrored: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.order.value} ({'Triton' if self.triton else 'PyTorch'})"
+
+    @property
+    def weight_first(self) -> bool:
+        return self.order is Order.WEIGHT_FIRST
+
+    @property
+    def flops(self) -> int:
+        """Of the forward pass."""
+        middle, before, after = self._products()
+        return 2 * middle * (before + after)
+
+    @property
+    def work_dtype(self) -> torch.dtype:
+        """The dtype of what passes between the two products."""
+        may_overflow = self.weight_first and self.dtype == torch.float16
+        return self.dtype if self.on_gpu and not may_overflow else wide_dtype(self.dtype)
+
+    def padded(self, size: int) -> int:
+        return round_up(size, ALIGNMENT) if self.triton else size
+
+    @property
+    def middle_elements(self) -> int:
+        """Of one block's first product."""
+        batch, i, j, m, c, e, z = self.block
+        return batch * i * e * (m * self.padded(z) if self.weight_first else c * self.padded(j))
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The most that the pass holds beyond its operands and results, whatever their strides."""
+        batch, i, j, m, c, e, z = self.block
+        work, wide = self.work_dtype.itemsize, wide_dtype(self.dtype).itemsize
+        if self.order is Order.ONE_KERNEL:
+            return work * (batch * i * c * self.padded(m) + z * c * e)
+        a, b, weight = batch * i * m * c, batch * self.padded(j) * m * e, self.padded(z) * c * e
+        middle, result = self.middle_elements, batch * i * j * z
+        held = work * (a + b + weight + middle) + wide * batch * i * j
+        if not self.triton:  # torch.matmul copies what it cannot view, such as a broadcast batch
+            held += work * (middle + result + (i * b if self.weight_first and batch > 1 else 0))
+        if not self.backward:
+            return held
+        held += (work + wide) * (a + result) + wide * (weight if self.weight_first else b)
+        if self.dtype.itemsize < wide:  # wide totals, and what is added to them
+            held += (work + wide) * (a + b + weight)
+        return held + (2 * work * middle // PARTIAL_SUMS_SHARE if self.triton else 0)
+
+    def _products(self) -> tuple[int, int, int]:
+        """The elements between the two products, the terms of each, and the results that each feeds."""
+        batch, i, j, m, c, e, z = self.sizes
+        return (batch * i * m * e * z, c, j) if self.weight_first else (batch * i * j * c * e, m, z)
+
+    def cost(self) -> float:
+        """The time of the forward pass, in FLOPs of a plain GEMM."""
+        batch, i, j, m, c, e, z = self.sizes
+        if self.order is Order.ONE_KERNEL:
+            tile = one_kernel_tile(m, e, z)
+            outer = batch * round_up(i, tile.i) * j * c * tile.e * round_up(z, tile.z) // tile.z
+            return ONE_KERNEL_SLOWDOWN * 2 * outer * (tile.m + tile.z)
+        middle, before, after = self._products()
+        traffic = middle * self.work_dtype.itemsize
+        if not self.on_gpu:
+            return self.flops + 2 * CPU_FLOPS_PER_BYTE * traffic
+        per_byte = TENSOR_CORE_FLOPS_PER_BYTE if self.dtype.itemsize == 2 else GPU_FLOPS_PER_BYTE
+        slowdown = 1 if self.work_dtype == self.dtype else TF32X3_SLOWDOWN
+        return sum(max(slowdown * 2 * middle * terms, per_byte * traffic) for terms in (before, after))
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 @functools.lru_cache(maxsize=1024)
@@ -50,34 +169,56 @@ def choose_design(
     dtype: torch.dtype,
     on_gpu: bool,
     kernels: str,
+    memory_budget: int | None = None,
+    *,
     backward: bool = False,
+    capability: int = 90,
 ) -> Design:
-    """The design for `a [batch, i, m, c]`, `b [batch, j, m, e]` and `weight [z, c * e]`."""
-    outer_flops = 2 * batch * i * j * c * e * (m + z)
-    folded_flops = 2 * batch * j * m * c * z * (e + i)
-    per_element = 2 * batch * (GPU_FLOPS_PER_ELEMENT if on_gpu else CPU_FLOPS_PER_ELEMENT)
-    weight_first = folded_flops + per_element * j * m * c * z < outer_flops + per_element * i * j * c * e
+    """The design of one pass for `a [batch, i, m, c]`, `b [batch, j, m, e]` and `weight [z, c * e]`.
+
+    Either pass refuses a budget that the other cannot meet, so that no backward pass fails late.
+    """
+    sizes = Sizes(batch, i, j, m, c, e, z)
+    # In fp32 the products are bound by arithmetic, where cuBLAS is ahead.
     triton = kernels == "triton" or (kernels == "auto" and on_gpu and dtype.itemsize == 2)
-    wide = max(dtype.itemsize, 4)
+    plain = Design(Order.OUTER_FIRST, sizes, sizes, dtype, triton, on_gpu or triton, backward=True)
+    folded = replace(plain, order=Order.WEIGHT_FIRST)
+    designs = [plain, folded, replace(folded, sizes=Sizes(batch, j, i, m, e, c, z), mirrored=True)]
+    fits_tile = m <= LARGEST_TILE.m and e <= LARGEST_TILE.e
+    if triton and not backward and capability == 90 and dtype.itemsize == 2 and fits_tile:
+        designs.append(replace(plain, order=Order.ONE_KERNEL))
 
-    def scratch(block: Block) -> int:
-        n, rows, columns = block
-        middle = columns * m * c * z if weight_first else rows * columns * c * e
-        return n * wide * (middle + rows * m * c + columns * m * e)
+    budget = GPU_SCRATCH_BYTES if plain.on_gpu else CPU_SCRATCH_BYTES
+    if memory_budget is not None:
+        least = min(_scratch(design, 1, 1, 1) for design in designs[:3])
+        if memory_budget < least:
+            raise MemoryBudgetError(
+                f"outer_linear: memory_budget is {memory_budget} bytes, "
+                f"but the least that can be met at these sizes is {least} bytes"
+            )
+        budget = min(budget, memory_budget)
+    designs = [replace(design, backward=backward) for design in designs]
+    fitting = [design for design in designs if _scratch(design, 1, 1, 1) <= (memory_budget or budget)]
+    return _with_largest_block(min(fitting or designs, key=Design.cost), budget)
 
-    block = _largest_block(Block(batch, i, j), scratch, GPU_SCRATCH_BYTES if on_gpu else CPU_SCRATCH_BYTES)
-    name = f"{'weight first' if weight_first else 'GEMM, then project'} ({'Triton' if triton else 'PyTorch'})"
-    flops = folded_flops if weight_first else outer_flops
-    return Design(name, flops, scratch(block), weight_first, triton, block)
+
+def _with_block(design: Design, batch: int, i: int, j: int) -> Design:
+    return replace(design, block=design.sizes._replace(batch=batch, i=i, j=j))
 
 
-def _largest_block(whole: Block, scratch: Callable[[Block], int], budget: int) -> Block:
-    def most(size: int, block_of: Callable[[int], Block]) -> int:
-        fitting = bisect_right(range(1, size + 1), budget, key=lambda count: scratch(block_of(count)))
-        steps = -(size // -max(fitting, 1))
+def _scratch(design: Design, batch: int, i: int, j: int) -> int:
+    return _with_block(design, batch, i, j).scratch_bytes
+
+
+def _with_largest_block(design: Design, budget: int) -> Design:
+    def most(size: int, scratch: Callable[[int], int]) -> int:
+        fitting = max(bisect_right(range(1, size + 1), budget, key=scratch), 1)
+        steps = -(size // -fitting)
         return -(size // -steps) if size else 1  # blocks of equal size
 
-    columns = most(whole.columns, lambda count: Block(1, min(whole.rows, max(count // 16, 1)), count))
-    rows = most(whole.rows, lambda count: Block(1, count, columns))
-    batch = most(whole.batch, lambda count: Block(count, rows, columns))
-    return Block(batch, rows, columns)
+    whole = design.sizes
+    # Columns come first, since they are packed once, but they leave room for rows enough to fill a GEMM.
+    j = most(whole.j, lambda j: _scratch(design, 1, min(whole.i, max(j // 16, 1)), j))
+    i = most(whole.i, lambda i: _scratch(design, 1, i, j))
+    batch = most(whole.batch, lambda n: _scratch(design, n, i, j)) if (i, j) == (whole.i, whole.j) else 1
+    return _with_block(design, batch, i, j)

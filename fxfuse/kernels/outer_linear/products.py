@@ -1,0 +1,45 @@
+"""The two kinds of matrix product that the blocks are made of, in PyTorch."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+# With fewer rows than this in each matrix, a copy into one tall matrix costs less than many small GEMMs.
+FEW_ROWS = 32
+
+
+def project(
+    x: Tensor, y: Tensor, out: Tensor, divisor: Tensor | None = None, bias: Tensor | None = None
+) -> None:
+    """`out[n, i, p, q] = (sum over k of x[n, i, p, k] * y[n, i, q, k]) / divisor[n, i, p] + bias[q]`.
+
+    The first two axes of `x` and `y` broadcast.
+    """
+    if divisor is not None and x.dtype == torch.float16:  # the undivided sum might overflow
+        x, divisor = torch.div(x, divisor[..., None], out=torch.empty_like(x)), None
+    if x.shape[2] < FEW_ROWS and y.shape[1] == 1:
+        result = (x.flatten(1, 2) @ y[:, 0].mT).view(out.shape)
+    elif out.dtype != x.dtype:
+        result = x @ y.mT
+    elif out.stride(-1) == 1:
+        result = torch.matmul(x, y.mT, out=out)
+    else:
+        torch.matmul(y, x.mT, out=out.mT)
+        result = out
+    if divisor is not None:
+        result /= divisor[..., None]
+    if bias is not None:
+        result += bias
+    if result is not out:
+        out.copy_(result)
+
+
+def accumulate(x: Tensor, y: Tensor, total: Tensor) -> None:
+    """`total[n, q, k] += sum over i and p of x[n, i, p, q] * y[n, i, p, k]`."""
+    if total.dtype != x.dtype:
+        total += x.flatten(1, 2).mT @ y.flatten(1, 2)
+    elif x.is_cpu and len(total) == 1 and x.shape[2] >= FEW_ROWS:
+        total[0].addbmm_(x[0].mT, y[0])  # on a GPU this would be a launch for each matrix
+    else:
+        total.baddbmm_(x.flatten(1, 2).mT, y.flatten(1, 2))
