@@ -7,6 +7,7 @@ of their own: a residue. Blocks and windows are views, `[..., residue, block, ro
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,11 +15,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fxfuse.kernels.band.design import STEPS_PER_PANEL, block_rows
+from fxfuse.kernels.band.design import block_rows
 from fxfuse.kernels.band.edges import Edge, add_rows, overhang, read_rows
 from fxfuse.kernels.band.steps import Box, boxes, step_elements, working_dtype
 
 SUM_LENGTH = 64  # a matmul adds in sequence, so longer sums would round worse than `torch.sum` does
+LONG_LANE = 16  # with fewer blocks to a residue, copying their windows costs less than a matmul for each
 
 
 class Panel(NamedTuple):
@@ -68,35 +70,32 @@ class Panel(NamedTuple):
             (*tiles.shape[:-1], len(self.offsets)), (*tiles.stride()[:-2], self.window + 1, 1)
         )
 
-    def steps(self, blocks: Tensor, depth: int, scratch: Tensor) -> Iterator[tuple[Box, Tensor]]:
-        """Boxes of `blocks`, each with room for its tiles. Only what the caller writes there changes."""
-        cost = self.block * (self.window + depth)
-        if self.blocks * cost * 8 < step_elements(scratch):  # windows of several residues are copied
-            cost += self.window * depth
-            capacity = step_elements(scratch) // cost
-        else:
-            capacity = min(step_elements(scratch) // cost, self.blocks)
-        for box in boxes(blocks.shape[:-2], capacity):
-            yield box, scratch.resize_(*(cut.stop - cut.start for cut in box), self.block, self.window)
+    def steps(self, blocks: Tensor, depth: int) -> Iterator[Box]:
+        """Boxes of `blocks`, none larger than the first."""
+        copied_rows = self.window if self.blocks < LONG_LANE else self.block
+        cost = self.block * self.window + copied_rows * depth
+        return boxes(blocks.shape[:-2], step_elements(blocks) // cost)
 
-    def fill_off_end(self, tiles: Tensor, box: Box, keys: int, value: float) -> None:
-        """Sets the columns of `tiles` whose keys do not exist."""
-        *_, residues, blocks = box
+    def tiles_for(self, blocks: Tensor, scratch: Tensor) -> Tensor:
+        return scratch.resize_(*blocks.shape[:-1], self.window)
+
+    def fill_off_end(self, band: Tensor, box: Box, keys: int, value: float) -> None:
+        """Sets the elements of a box of the band whose keys do not exist."""
         step, apart = self.offsets.step, self.offsets.step * self.block
-        start = self.first_key + residues.start + blocks.start * apart
-        count = (tiles.shape[-3] - 1) * apart + (self.window - 1) * step + tiles.shape[-4]
+        start = self.first_key + box[-2].start + box[-1].start * apart
+        count = (band.shape[-3] - 1) * apart + (self.window - 1) * step + band.shape[-4]
         before, after = overhang(start, count, keys)
         if not before and not after:
             return
-        off_end = tiles.new_ones(count, dtype=torch.bool)
+        off_end = band.new_ones(count, dtype=torch.bool)
         off_end[before : count - after] = False
-        off_end = off_end.as_strided((*tiles.shape[-4:-2], 1, self.window), (1, apart, 0, step))
+        off_end = off_end.as_strided(band.shape[-4:], (1, apart, step, step))
         if before:
-            near = slice(math.ceil(before / apart))
-            tiles[..., near, :, :before].masked_fill_(off_end[:, near, :, :before], value)
+            blocks, columns = slice(math.ceil(before / apart)), slice(math.ceil(before / step))
+            band[..., blocks, :, columns].masked_fill_(off_end[:, blocks, :, columns], value)
         if after:
-            near = slice(-math.ceil(after / apart), None)
-            tiles[..., near, :, -after:].masked_fill_(off_end[:, near, :, -after:], value)
+            blocks, columns = slice(-math.ceil(after / apart), None), slice(-math.ceil(after / step), None)
+            band[..., blocks, :, columns].masked_fill_(off_end[:, blocks, :, columns], value)
 
 
 def _panels(queries: Tensor, depth: int, offsets: range, block: int) -> Iterator[Panel]:
@@ -106,7 +105,7 @@ def _panels(queries: Tensor, depth: int, offsets: range, block: int) -> Iterator
     step, reach = offsets.step, offsets[-1] - offsets[0]
     rows, last_residues = divmod(length, step)
     blocks, last_block = divmod(rows, block)
-    budget = max(STEPS_PER_PANEL * step_elements(queries) // max(depth, 16) // 2, 2 * reach)
+    budget = max(step_elements(queries) // max(depth, 4), 2 * reach)
     start = 0
     for residues, count, height in ((step, blocks, block), (step, 1, last_block), (last_residues, 1, 1)):
         if residues * count * height:
@@ -122,43 +121,51 @@ def _in_order(band: Tensor, offsets: range) -> Tensor:
 
 
 def _multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
-    """`out = a @ b`, for operands with one batch axis and a contiguous `out`."""
+    """`out = a @ b`, for a contiguous `out`."""
+    if out.ndim > 3 and out.shape[-3] >= LONG_LANE:
+        for lane in itertools.product(*map(range, out.shape[:-3])):
+            _multiply(a[lane], b[lane], out[lane])
+        return
+    a, out = a.flatten(0, -3), out.flatten(0, -3)
+    b = b.flatten(0, -3) if b.stride(-1) == 1 else b.mT.flatten(0, -3).mT  # a copy should not transpose
     pieces = round(a.shape[-1] / SUM_LENGTH)
-    if pieces <= 1 or not a.is_cpu:
+    if pieces <= 1 or not out.is_cpu:
         torch.bmm(a, b, out=out)
         return
     for index, pair in enumerate(zip(a.chunk(pieces, -1), b.chunk(pieces, -2))):
         out.baddbmm_(*pair, beta=min(index, 1))
 
 
-def _stack(blocks: Tensor, like: Tensor) -> Tensor:
-    return blocks.flatten(0, -3).to(like.dtype)
-
-
 def scores(x: Tensor, y: Tensor, out: Tensor, offsets: range, edge: Edge) -> None:
     depth, scratch = x.shape[-1], x.new_empty(0, dtype=working_dtype(x))
     for panel in _panels(x, depth, offsets, block_rows(len(offsets))):
         queries, windows, results = panel.blocks_of(x), panel.read_windows(y, edge), panel.blocks_of(out)
-        for box, tiles in panel.steps(queries, depth, scratch):
+        for box in panel.steps(queries, depth):
+            blocks, result = queries[box].to(scratch.dtype), results[box]
             if depth == 1:
-                torch.mul(queries[box], windows[box].mT, out=tiles)
+                band = result if offsets.step > 0 else scratch.resize_(result.shape)
+                torch.mul(blocks, windows[box].squeeze(-1).unfold(-1, len(offsets), 1), out=band)
             else:
-                _multiply(_stack(queries[box], tiles), windows[box].flatten(0, -3).mT, tiles.flatten(0, -3))
+                tiles = panel.tiles_for(blocks, scratch)
+                _multiply(blocks, windows[box].mT, tiles)
+                band = panel.band_of(tiles)
             if edge.kind == "fill":
-                panel.fill_off_end(tiles, box, y.shape[-2], edge.value)
-            results[box].copy_(_in_order(panel.band_of(tiles), offsets))
+                panel.fill_off_end(band, box, y.shape[-2], edge.value)
+            result.copy_(_in_order(band, offsets))
 
 
 def _weight_tiles(
     panel: Panel, p: Tensor, depth: int, offsets: range, scratch: Tensor
 ) -> Iterator[tuple[Box, Tensor]]:
     """The steps of a panel, with `p` laid out in tiles that are zero off the band."""
-    weights, zeroed = panel.blocks_of(p), False
-    for box, tiles in panel.steps(weights, depth, scratch):
-        if not zeroed:  # no later step is larger
-            tiles.zero_()
-            zeroed = True
-        panel.band_of(tiles).copy_(_in_order(weights[box], offsets))
+    weights = panel.blocks_of(p)
+    for index, box in enumerate(panel.steps(weights, depth)):
+        blocks = weights[box]
+        tiles = panel.tiles_for(blocks, scratch)
+        if index == 0:
+            tiles[..., : panel.block].zero_()
+            tiles[..., -panel.block :].zero_()
+        panel.band_of(tiles).copy_(_in_order(blocks, offsets))
         yield box, tiles
 
 
@@ -169,11 +176,11 @@ def apply(p: Tensor, v: Tensor, out: Tensor, offsets: range, edge: Edge, accumul
         windows, results = panel.read_windows(v, edge), panel.blocks_of(out)
         for box, tiles in _weight_tiles(panel, p, depth, offsets, scratch):
             if edge.kind == "fill":
-                panel.fill_off_end(tiles, box, v.shape[-2], 0)
+                panel.fill_off_end(panel.band_of(tiles), box, v.shape[-2], 0)
             result = results[box]
             in_place = not accumulate and result.dtype == tiles.dtype and result.is_contiguous()
             product = result if in_place else products.resize_(result.shape)
-            _multiply(tiles.flatten(0, -3), windows[box].flatten(0, -3), product.flatten(0, -3))
+            _multiply(tiles, windows[box], product)
             if accumulate:
                 result.add_(product)
             elif not in_place:
@@ -183,16 +190,15 @@ def apply(p: Tensor, v: Tensor, out: Tensor, offsets: range, edge: Edge, accumul
 def spread(p: Tensor, x: Tensor, total: Tensor, offsets: range, edge: Edge) -> None:
     depth = x.shape[-1]
     scratch, products, key_rows = (total.new_empty(0) for _ in range(3))
-    for panel in _panels(p, depth, offsets, 2 * block_rows(len(offsets))):
+    for panel in _panels(p, depth, offsets, block_rows(len(offsets))):
         queries = panel.blocks_of(x)
         key_rows.resize_(*queries.shape[:-4], panel.key_count, depth).zero_()
         windows = panel.windows_of(key_rows)
         for box, tiles in _weight_tiles(panel, p, depth, offsets, scratch):
-            sums = windows[box]
-            products.resize_(sums.shape)
-            torch.bmm(tiles.flatten(0, -3).mT, _stack(queries[box], tiles), out=products.flatten(0, -3))
+            blocks, sums = queries[box].to(total.dtype), windows[box]
             # Windows overlap, but their pieces of one block's height do not.
             height = panel.block if sums.shape[-3] > 1 else panel.window
-            for piece, product in zip(sums.split(height, -2), products.split(height, -2)):
-                piece.add_(product)
+            for piece, weights in zip(sums.split(height, -2), tiles.mT.split(height, -2)):
+                _multiply(weights, blocks, products.resize_(piece.shape))
+                piece.add_(products)
         add_rows(total[panel.batch], panel.first_key, key_rows, edge)

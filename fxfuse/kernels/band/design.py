@@ -14,11 +14,9 @@ import torch
 from fxfuse.kernels.band.arguments import offset_runs
 
 MIB = 2**20
-CPU_STEP_BYTES = 2 * MIB  # what one step works on should stay in cache
+CPU_STEP_BYTES = 6 * MIB  # what one step works on should stay in cache
 GPU_STEP_BYTES = 32 * MIB  # and on a GPU should outlast its launches
-STEPS_PER_PANEL = 4
-CPU_TILED_RUN = 3  # the fewest evenly spaced offsets that are worth dense tiles
-GPU_TILED_RUN = 8
+TILED_RUN = 8  # the fewest evenly spaced offsets that are worth dense tiles
 LISTED_OFFSETS = 16  # the most that one Triton launch takes as arguments
 TRITON_BLOCK = 64
 
@@ -55,21 +53,21 @@ def step_bytes(on_gpu: bool) -> int:
 
 def block_rows(width: int) -> int:
     """The height of a tile on the PyTorch path: a taller one multiplies faster, but wastes more."""
-    return 16 if width < 48 else 32 if width < 384 else 64
+    return 32 if width < 384 else 64
 
 
-def reach_limit(longer_length: int) -> int:
-    """How far apart the offsets of one part may lie. It bounds the rows made up off the ends."""
-    return max(4 << longer_length.bit_length(), 4096)
+def split_band(band: Band, queries: int, keys: int, tiles: bool = True) -> tuple[Part, ...]:
+    # The offsets of a part lie within a few lengths, which bounds the rows made up off the ends.
+    return _split_band(band, tiles, reach=4 << max(queries, keys, 512).bit_length())
 
 
 @functools.lru_cache(maxsize=1024)
-def split_band(band: Band, shortest_tiled_run: float, reach: int) -> tuple[Part, ...]:
+def _split_band(band: Band, tiles: bool, reach: int) -> tuple[Part, ...]:
     parts, head = [], 0
     for dilation, group in itertools.groupby(band.dilations):
         count, column = len(list(group)), 0
         heads = slice(head, head + count) if count < len(band.dilations) else None
-        for offsets in _group_offsets(band.runs, dilation, shortest_tiled_run, reach):
+        for offsets in _group_offsets(band.runs, dilation, tiles, reach):
             parts.append(Part(heads, slice(column, column + len(offsets)), offsets))
             column += len(offsets)
         head += count
@@ -84,11 +82,11 @@ def _progressions(runs: Sequence[int], dilation: int, reach: int) -> Iterator[ra
 
 
 def _group_offsets(
-    runs: Sequence[int], dilation: int, shortest_tiled_run: float, reach: int
+    runs: Sequence[int], dilation: int, tiles: bool, reach: int
 ) -> Iterator[range | tuple[int, ...]]:
     listed: tuple[int, ...] = ()
     for run in _progressions(runs, dilation, reach):
-        if len(run) >= shortest_tiled_run:
+        if tiles and len(run) >= TILED_RUN:
             yield from (listed, run) if listed else (run,)
             listed = ()
             continue
@@ -114,7 +112,7 @@ def describe(
     """How scores or apply run on `[batch, queries, depth]` and `[batch, keys, depth]`."""
     triton = kernels == "triton" or (kernels == "auto" and on_gpu and dtype != torch.float64)
     band = Band(tuple(offset_runs(None, None, offsets)), (1,))
-    parts = split_band(band, GPU_TILED_RUN if triton else CPU_TILED_RUN, reach_limit(max(queries, keys)))
+    parts = split_band(band, queries, keys)
     tiled = [len(part.offsets) for part in parts if isinstance(part.offsets, range)]
     if triton:
         computed = [TRITON_BLOCK * math.ceil((width - 1) / TRITON_BLOCK + 1) for width in tiled]
@@ -124,5 +122,5 @@ def describe(
     methods = ["skewed tiles"] * bool(tiled) + ["diagonals"] * bool(listed or not tiled)
     name = f"{' and '.join(methods)} ({'Triton' if triton else 'PyTorch'})"
     operand_bytes = 4 * batch * (queries * max(computed, default=1) + (queries + keys) * depth)
-    scratch = 0 if triton else min(operand_bytes, (STEPS_PER_PANEL + 1) * step_bytes(on_gpu))
+    scratch = 0 if triton else min(operand_bytes, 2 * step_bytes(on_gpu))
     return Design(name, 2 * batch * queries * depth * (sum(computed) + listed), scratch)

@@ -8,15 +8,7 @@ from types import ModuleType
 from torch import Tensor
 
 from fxfuse.kernels.band import blocked, diagonals
-from fxfuse.kernels.band.design import (
-    CPU_TILED_RUN,
-    GPU_TILED_RUN,
-    Band,
-    Part,
-    reach_limit,
-    split_band,
-    width_of,
-)
+from fxfuse.kernels.band.design import Band, Part, split_band, width_of
 from fxfuse.kernels.band.edges import Edge, add_rows
 from fxfuse.kernels.band.steps import working_dtype
 from fxfuse.kernels.dispatch import use_triton
@@ -27,7 +19,7 @@ def scores(x: Tensor, y: Tensor, band: Band, edge: Edge, kernels: str) -> Tensor
     triton = use_triton(kernels, x) and y.numel() > 0
     out = x.new_empty((*x.shape[:-1], width_of(band.runs)))
     if out.numel():
-        for part in _parts(band, x.shape[-2], y.shape[-2], triton):
+        for part in split_band(band, x.shape[-2], y.shape[-2]):
             operands = _heads(x, part), _heads(y, part), _columns(out, part)
             _method(part, triton).scores(*operands, part.offsets, edge)
     return out
@@ -40,7 +32,7 @@ def apply(p: Tensor, v: Tensor, band: Band, edge: Edge, kernels: str) -> Tensor:
     if 0 in shape or not p.numel():
         return p.new_zeros(shape)
     # A tile multiplies every row by zeros too, which would turn infinite padding into NaN.
-    parts = _parts(band, p.shape[-2], v.shape[-2], triton, tiles=math.isfinite(edge.value))
+    parts = split_band(band, p.shape[-2], v.shape[-2], tiles=math.isfinite(edge.value))
     accumulate = _share_rows(parts)
     out = p.new_zeros(shape, dtype=working_dtype(p)) if accumulate else p.new_empty(shape)
     for part in parts:
@@ -55,7 +47,7 @@ def spread(p: Tensor, x: Tensor, keys: int, band: Band, edge: Edge, kernels: str
     shape = (*x.shape[:-2], keys, x.shape[-1])
     if 0 in shape or not p.numel():
         return x.new_zeros(shape)
-    parts = _parts(band, x.shape[-2], keys, triton)
+    parts = split_band(band, x.shape[-2], keys)
     accumulate = _share_rows(parts) or edge.reads_rows or not triton
     out = x.new_zeros(shape, dtype=working_dtype(x)) if accumulate else x.new_empty(shape)
     for part in parts:
@@ -71,11 +63,6 @@ def spread(p: Tensor, x: Tensor, keys: int, band: Band, edge: Edge, kernels: str
             method.spread(*operands, rows, start, part.offsets, False)
             add_rows(total, start, rows, edge)
     return out.to(x.dtype) if accumulate else out
-
-
-def _parts(band: Band, queries: int, keys: int, triton: bool, tiles: bool = True) -> tuple[Part, ...]:
-    shortest = GPU_TILED_RUN if triton else CPU_TILED_RUN
-    return split_band(band, shortest if tiles else math.inf, reach_limit(max(queries, keys)))
 
 
 def _method(part: Part, triton: bool) -> ModuleType:
