@@ -10,18 +10,22 @@ from unittest import mock
 
 import opt_einsum
 import torch
+from torch._dynamo.trace_rules import get_torch_obj_rule_map
+from torch._dynamo.variables import NumpyNdarrayVariable, TorchInGraphFunctionVariable, UserFunctionVariable
 from torch._subclasses import fake_impls
 
-_contract_path = opt_einsum.contract_path
+from fxfuse.internals.symbols import Symbols
+
+_get_shape = opt_einsum.parser.get_shape
 
 
 @contextmanager
 def wider_capture() -> Iterator[None]:
+    repeat_interleave = torch.ops.aten.repeat_interleave.Tensor
     with (
-        mock.patch.object(opt_einsum, "contract_path", _contract_path_from_hints),
-        _entry(
-            fake_impls.op_implementations_dict, torch.ops.aten.repeat_interleave.Tensor, _repeat_interleave
-        ),
+        mock.patch.object(opt_einsum.parser, "get_shape", _shape_from_hints),
+        _entry(get_torch_obj_rule_map(), opt_einsum.contract, _ContractAsOneNode),
+        _entry(fake_impls.op_implementations_dict, repeat_interleave, _repeat_interleave),
     ):
         yield
 
@@ -38,21 +42,24 @@ def _entry(table: dict[Any, Any], key: Any, value: Any) -> Iterator[None]:
         table.update(previous)
 
 
-def size_hint(size: int | torch.SymInt) -> int:
-    """A size's value in the example, with no guard on it."""
-    if isinstance(size, int):
-        return size
-    return 1024 if size.node.hint is None else int(size.node.hint)
+def size_hint(size: int | torch.SymInt) -> int | None:
+    """A size's value in the example, with no guard on it, or None where it depends on data."""
+    return size if isinstance(size, int) else Symbols(size.node.shape_env).example(size.node.expr)
 
 
-def _contract_path_from_hints(*operands: Any, **options: Any) -> Any:
-    """`torch.einsum` asks opt_einsum for a path, which would pin every size by calling `int` on it."""
-    return _contract_path(*(_Shaped(x) if isinstance(x, torch.Tensor) else x for x in operands), **options)
+def _shape_from_hints(operand: Any) -> tuple[int, ...]:
+    """opt_einsum, which `torch.einsum` asks for a path, would pin every size by calling `int` on it."""
+    hints = map(size_hint, _get_shape(operand))
+    return tuple(1 if hint is None else hint for hint in hints)  # 1 agrees with any other size
 
 
-class _Shaped:
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.shape = tuple(map(size_hint, tensor.shape))
+class _ContractAsOneNode(UserFunctionVariable):
+    """Dynamo cannot trace the path search of `opt_einsum.contract`, but fake tensors can run through it."""
+
+    def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
+        if any(isinstance(x, NumpyNdarrayVariable) for x in args):  # a node would return a tensor
+            return super().call_function(tx, args, kwargs)
+        return TorchInGraphFunctionVariable(self.fn).call_function(tx, args, kwargs)
 
 
 def _repeat_interleave(fake_mode: Any, *args: Any, **kwargs: Any) -> Any:
