@@ -2,38 +2,26 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-from torch.fx import GraphModule
-
-from fxfuse.errors import MemoryBudgetError
-from fxfuse.internals.compiler import compile_apart, unwrapped_by_dynamo
-from fxfuse.ir.findings import Findings
-from fxfuse.optimize import unoptimized
-from fxfuse.options import parse_options
-from fxfuse.passes.pipeline import run_passes
+from fxfuse.capture.trace import trace
+from fxfuse.optimize import check_model, unoptimized
+from fxfuse.options import as_arguments, parse_options
+from fxfuse.report import Report
 
 
 def explain(
     model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, **options: Any
-) -> Findings:
-    clean, for_torch = parse_options(options)
-    model, args, kwargs = copy.deepcopy((unoptimized(model), args, kwargs or {}))
-    total = Findings()
+) -> Report:
+    """Reports what `optimize(model, **options)` does for `model(*args, **kwargs)`, and what remains.
 
-    def backend(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        with unwrapped_by_dynamo(MemoryBudgetError):
-            findings = run_passes(gm, example_inputs, clean)
-        total.rewrites += findings.rewrites
-        total.declined += findings.declined
-        return gm.forward
-
-    def call() -> Any:
-        return model(*args, **kwargs)
-
-    with torch.random.fork_rng():
-        compile_apart(call, backend, dynamic=for_torch.dynamic, fullgraph=for_torch.fullgraph)()
-    return total
+    Nothing is compiled. The model, the inputs and the random state stay as they were. Inputs may be meta
+    tensors, and then the report stops at the first line that needs their values.
+    """
+    check_model(model)
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(
+            f"kwargs must be a dict, not {type(kwargs).__name__}: put all positional inputs in one tuple"
+        )
+    return trace(unoptimized(model), as_arguments(args), kwargs or {}, *parse_options(options))

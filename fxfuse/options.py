@@ -1,4 +1,4 @@
-"""The options that every way in shares."""
+"""Checks the options and inputs that every way in shares."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from fractions import Fraction
 from typing import Any
+
+from torch import Tensor
 
 from fxfuse.kernels.dispatch import KERNEL_CHOICES
 
@@ -52,6 +54,15 @@ def parse_options(given: Mapping[str, Any]) -> tuple[Options, CompileOptions]:
     clean = {name: _PARSERS[name](name, value) for name, value in given.items()}
     for_torch = {field.name: clean.pop(field.name, field.default) for field in fields(CompileOptions)}
     return Options(**clean), CompileOptions(**for_torch)
+
+
+def as_arguments(args: Any) -> tuple[Any, ...]:
+    """A lone tensor is one argument, not a sequence of its rows."""
+    if isinstance(args, Tensor):
+        return (args,)
+    if not isinstance(args, (tuple, list)):
+        raise TypeError(f"the inputs must be a tuple of positional arguments, not {type(args).__name__}")
+    return tuple(args)
 
 
 def suggestion(typed: str, known: Collection[str]) -> str:

@@ -1,0 +1,1 @@
+"""Traces a model for `explain` and the CLI, and describes its graphs as plain data."""

@@ -1,0 +1,71 @@
+"""A graph as plain data: each step with its shape, the memory that it takes, and its source line."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from fxfuse.internals.fakes import storage_key, tree_leaves
+from fxfuse.internals.tracing import size_hint
+from fxfuse.passes.shape_prop import fake_of
+from fxfuse.passes.source import source_of
+from fxfuse.records import Listing, Step
+
+
+def list_graph(gm: GraphModule) -> Listing:
+    bodies = [(path, body) for path, body in gm.named_modules() if isinstance(body, GraphModule)]
+    steps = (step for path, body in bodies for step in _steps(body, f"{path}." if path else ""))
+    return Listing(tuple(steps), gm.print_readable(print_output=False).strip())
+
+
+def _steps(gm: GraphModule, prefix: str) -> Iterator[Step]:
+    results = {key for node in gm.graph.output_node().all_input_nodes for key in _storages(node)}
+    seen: set[int] = set()
+    for node in gm.graph.nodes:
+        tensors = _tensors(node)
+        fresh = {key: size for key, size in _storages(node).items() if key not in seen}
+        seen.update(fresh)
+        if node.op == "output" or not tensors:
+            role = "other"
+        elif node.op in ("placeholder", "get_attr"):
+            role = "input"
+        else:
+            role = "view" if not fresh else "result" if results & fresh.keys() else "temporary"
+        shown = tensors[0] if role != "other" else None
+        file, line = (None, None) if role == "input" else source_of(node)
+        yield Step(
+            name=prefix + node.name,
+            op=_label(node),
+            inputs=tuple(prefix + source.name for source in node.all_input_nodes),
+            role=role,
+            shape=None if shown is None else tuple(map(size_hint, shown.shape)),
+            dtype=None if shown is None else str(shown.dtype).removeprefix("torch."),
+            bytes=sum(fresh.values()),
+            file=file,
+            line=line,
+        )
+
+
+def _tensors(node: Node) -> list[Tensor]:
+    leaves = tree_leaves(fake_of(node))
+    return [x for x in leaves if isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested]
+
+
+def _storages(node: Node) -> dict[int, int]:
+    return {storage_key(x): size_hint(x.untyped_storage().nbytes()) or 0 for x in _tensors(node)}
+
+
+def _label(node: Node) -> str:
+    target: Any = node.target
+    if node.op == "placeholder":  # Dynamo spells self.out.weight as L_self_modules_out_parameters_weight_
+        return re.sub(r"^[LG]_(self_)?|(modules|parameters|buffers)_|_$", "", target) or target
+    if isinstance(target, str):
+        return target
+    if getattr(target, "namespace", None) in ("aten", "fxfuse"):
+        return target.name().removeprefix("aten::").split(".")[0].replace("::", ".")
+    return getattr(target, "__name__", str(target))

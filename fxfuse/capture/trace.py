@@ -1,0 +1,162 @@
+"""Takes a model through Dynamo and the passes, running as little of it as it can."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from fxfuse.capture.breaks import describe_break, users_line
+from fxfuse.capture.listing import list_graph
+from fxfuse.capture.snapshot import Snapshot
+from fxfuse.errors import MemoryBudgetError
+from fxfuse.internals.compiler import compile_apart, unwrapped_by_dynamo
+from fxfuse.internals.fakes import (
+    FakeTensor,
+    FakeTensorMode,
+    fake_mode_of,
+    faking,
+    tree_leaves,
+    tree_map_only,
+)
+from fxfuse.internals.observers import NEEDS_VALUES, Stack, observing
+from fxfuse.options import CompileOptions, Options
+from fxfuse.passes.pipeline import PASS_NAMES, run_passes
+from fxfuse.records import FixedSize, GraphBreak, GraphPair
+from fxfuse.report import Report
+
+LARGEST_REAL_TENSOR = 2**28
+
+
+class _SeenEnough(BaseException):
+    """Ends the call. It is no `Exception`, so that the model's own handlers let it pass."""
+
+
+def trace(
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    options: Options,
+    for_torch: CompileOptions,
+    last_pass: str | None = None,
+) -> Report:
+    """A model of one graph never runs. One with graph breaks must, to reach the code after them.
+
+    Its small graphs run for real, which keeps fake tensors out of the model's caches. Its large ones run
+    on fake tensors, unless their values turn out to be needed and the inputs have any.
+    """
+    has_values = not any(isinstance(x, FakeTensor) or _is_meta(x) for x in tree_leaves((args, kwargs)))
+    tracer = _Tracer(options, for_torch, last_pass, LARGEST_REAL_TENSOR)
+    try:
+        tracer.run(model, args, kwargs)
+    except Exception as error:
+        if has_values and tracer.has_faked and not isinstance(error, MemoryBudgetError):
+            tracer = _Tracer(options, for_torch, last_pass, math.inf)
+            tracer.run(model, args, kwargs)
+        elif isinstance(error, NEEDS_VALUES):
+            stack = traceback.extract_tb(error.__traceback__)
+            tracer.report.stopped_at = describe_break(stack, "it needs the values of a tensor")
+        else:
+            raise
+    return tracer.report
+
+
+@dataclass(eq=False)
+class _Tracer:
+    options: Options
+    for_torch: CompileOptions
+    last_pass: str | None
+    largest_real_tensor: float
+    has_faked: bool = False
+    report: Report = field(default_factory=Report)
+    fake_mode: FakeTensorMode = field(default_factory=lambda: FakeTensorMode(allow_non_fake_inputs=True))
+
+    def run(self, model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                snapshot.save_values()
+            return self(*args, **kwargs)
+
+        def on_break(stack: Stack, message: str) -> None:
+            snapshot.save_values()
+            _add_once(self.report.graph_breaks, describe_break(stack, message))
+
+        def on_fixed_size(stack: Stack) -> None:
+            _add_once(self.report.fixed_sizes, FixedSize(*users_line(stack)))
+
+        dynamic, fullgraph = self.for_torch.dynamic, self.for_torch.fullgraph
+        compiled = compile_apart(call, self.backend, dynamic=dynamic, fullgraph=fullgraph)
+        with Snapshot(model, args, kwargs) as snapshot, observing(on_break, on_fixed_size):
+            if any(map(nn.parameter.is_lazy, snapshot.tensors)):
+                raise ValueError(
+                    "the model has lazy parameters, which tracing would create: call it once first"
+                )
+            if not any(x.is_meta for x in snapshot.tensors if isinstance(x, nn.Parameter)):
+                device = next((x.device for x in snapshot.tensors if not x.is_meta), torch.device("cpu"))
+                args, kwargs = self.with_fakes_for_meta((args, kwargs), device)
+            try:
+                compiled(model, *args, **kwargs)
+            except _SeenEnough:
+                return
+
+    def with_fakes_for_meta(self, tree: Any, device: torch.device) -> Any:
+        """A meta tensor cannot meet the model's own, but a fake one on their device can."""
+
+        def fake(x: Tensor) -> Tensor:
+            with self.fake_mode:
+                stand_in = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
+            return stand_in.requires_grad_(x.requires_grad)
+
+        if not any(map(_is_meta, tree_leaves(tree))):
+            return tree
+        return tree_map_only(Tensor, lambda x: fake(x) if x.is_meta else x, tree)
+
+    def backend(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        after = self.rewrite_and_record(gm, example_inputs).after
+        largest = max((step.bytes for step in after.steps if step.role != "input"), default=0)
+
+        def run_graph(*inputs: Any) -> Any:
+            if not self.report.graph_breaks:
+                raise _SeenEnough
+            mode = fake_mode_of(inputs)
+            if mode is None and largest <= self.largest_real_tensor:
+                return gm(*inputs)
+            self.has_faked = True
+            mode = mode or self.fake_mode
+            fakes = [mode.from_tensor(x) if type(x) in (Tensor, nn.Parameter) else x for x in inputs]
+            with faking(mode):
+                return gm(*fakes)
+
+        return run_graph
+
+    def rewrite_and_record(self, gm: GraphModule, example_inputs: Sequence[Any]) -> GraphPair:
+        listings = [list_graph(gm)]
+
+        def after_pass(name: str, _: GraphModule) -> None:
+            if name == self.last_pass:
+                listings.append(list_graph(gm))
+
+        with unwrapped_by_dynamo(MemoryBudgetError):
+            findings = run_passes(gm, example_inputs, self.options, after_pass)
+        graph = GraphPair(listings[0], listings[-1] if self.last_pass else list_graph(gm))
+        later = PASS_NAMES[PASS_NAMES.index(self.last_pass) + 1 :] if self.last_pass else ()
+        self.report.rewrites += [each for each in findings.rewrites if each.kind not in later]
+        self.report.declined += [each for each in findings.declined if each.kind not in later]
+        self.report.graphs.append(graph)
+        return graph
+
+
+def _is_meta(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_meta
+
+
+def _add_once(found: list[Any], item: GraphBreak | FixedSize) -> None:
+    """Dynamo meets a break once for each frame around it."""
+    if not any((known.file, known.line) == (item.file, item.line) for known in found):
+        found.append(item)

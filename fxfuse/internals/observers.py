@@ -1,0 +1,52 @@
+"""Hears where Dynamo breaks a graph or fixes a size."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from traceback import FrameSummary
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables.tensor import SymNodeVariable
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+
+NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+Stack = Sequence[FrameSummary]
+
+
+@contextmanager
+def observing(
+    on_break: Callable[[Stack, str], None], on_fixed_size: Callable[[Stack], None]
+) -> Iterator[None]:
+    """Calls back with the user's stack, and for a break with Dynamo's reason."""
+    thread = threading.get_ident()
+
+    def log_graph_break(tracer: Any, code_options: Any, reason: str, exc: Any) -> None:
+        if threading.get_ident() == thread:
+            cause = exc
+            while getattr(cause.__context__, "real_stack", None):  # a break in a loop wraps its own cause
+                cause = cause.__context__
+            on_break(getattr(cause, "real_stack", None) or TracingContext.extract_stack(), str(cause))
+        log(tracer, code_options, reason, exc)
+
+    def evaluate_expr(variable: Any, *args: Any, **kwargs: Any) -> Any:
+        size = variable.sym_num
+        was_symbolic = isinstance(size, torch.SymInt) and size.node.expr.free_symbols
+        value = evaluate(variable, *args, **kwargs)
+        if was_symbolic and threading.get_ident() == thread:
+            on_fixed_size(TracingContext.extract_stack())
+        return value
+
+    with compile_lock:  # two observers at once would put back each other's patches
+        log, evaluate = InstructionTranslatorBase.log_graph_break, SymNodeVariable.evaluate_expr
+        with (
+            mock.patch.object(InstructionTranslatorBase, "log_graph_break", log_graph_break),
+            mock.patch.object(SymNodeVariable, "evaluate_expr", evaluate_expr),
+        ):
+            yield

@@ -1,0 +1,93 @@
+"""What is known about a traced model, as plain data."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from fxfuse.ir.findings import Declined, Rewrite
+
+TEMPORARIES_LISTED = 5
+Shape = tuple[int | None, ...]  # None for a size that depends on data
+
+
+@dataclass(frozen=True)
+class Step:
+    """One node. `role` is "input", "temporary", "result", "view" (no memory of its own) or "other"."""
+
+    name: str
+    op: str
+    inputs: tuple[str, ...]
+    role: str
+    shape: Shape | None
+    dtype: str | None
+    bytes: int
+    file: str | None
+    line: int | None
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The steps of a graph and of the bodies nested in it, and the same as Python."""
+
+    steps: tuple[Step, ...]
+    code: str
+
+
+@dataclass(frozen=True)
+class GraphPair:
+    before: Listing
+    after: Listing
+
+
+@dataclass(frozen=True)
+class GraphBreak:
+    """A line at which Dynamo ends a graph. No rewrite reaches across it."""
+
+    file: str | None
+    line: int | None
+    reason: str
+    hint: str | None = None
+
+
+@dataclass(frozen=True)
+class FixedSize:
+    """A line at which Python needs a size as a plain number, so that each new size compiles again."""
+
+    file: str | None
+    line: int | None
+
+
+@dataclass(frozen=True)
+class Temporary:
+    """The largest tensor that a line makes and the graph does not return; it makes `count` of that size."""
+
+    file: str | None
+    line: int | None
+    op: str
+    shape: Shape | None
+    dtype: str | None
+    bytes: int
+    count: int
+
+
+@dataclass(repr=False)
+class Analysis:
+    rewrites: list[Rewrite] = field(default_factory=list)
+    declined: list[Declined] = field(default_factory=list)
+    graph_breaks: list[GraphBreak] = field(default_factory=list)
+    fixed_sizes: list[FixedSize] = field(default_factory=list)
+    stopped_at: GraphBreak | None = None
+    graphs: list[GraphPair] = field(default_factory=list)
+
+    @property
+    def temporaries(self) -> list[Temporary]:
+        """The largest that remain after the rewrites, one for each line."""
+        steps = [x for graph in self.graphs for x in graph.after.steps if x.role == "temporary" and x.bytes]
+        counts = Counter((x.file, x.line or x.name, x.bytes) for x in steps)
+        by_line: dict[tuple[str | None, int | str], Temporary] = {}
+        for x in sorted(steps, key=lambda step: -step.bytes):
+            place = x.file, x.line or x.name
+            count = counts[(*place, x.bytes)]
+            by_line.setdefault(place, Temporary(x.file, x.line, x.op, x.shape, x.dtype, x.bytes, count))
+        return list(by_line.values())[:TEMPORARIES_LISTED]

@@ -1,0 +1,19 @@
+"""JSON for other programs to read."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import Any
+
+from fxfuse.records import Analysis
+
+JSON_VERSION = 1  # goes up when a field is removed or changes its meaning
+
+
+def as_json(**fields: Any) -> str:
+    return json.dumps({"version": JSON_VERSION, **fields}, indent=2, default=dataclasses.asdict)
+
+
+def analysis_json(analysis: Analysis) -> str:
+    return as_json(temporaries=analysis.temporaries, **vars(analysis))

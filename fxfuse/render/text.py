@@ -1,0 +1,158 @@
+"""The report and the graphs as styled text."""
+
+from __future__ import annotations
+
+import io
+import linecache
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from fxfuse.records import Analysis, GraphBreak, Listing
+from fxfuse.render.words import (
+    counted,
+    file_and_line,
+    in_bytes,
+    in_flops,
+    place,
+    printable,
+    tensor_type,
+    times,
+)
+
+UNKNOWN_PLACE = "(the graph has no source lines)"
+
+
+def report_text(analysis: Analysis) -> Text:
+    sections = {
+        "Rewrites": _rewrites(analysis),
+        "Declined": _declined(analysis),
+        "Graph breaks": (line for each in analysis.graph_breaks for line in _graph_break(each)),
+        "Sizes that Python fixes (each new size compiles again)": _fixed_sizes(analysis),
+        "Stopped early": _graph_break(analysis.stopped_at) if analysis.stopped_at else (),
+        "Largest temporaries left": _temporaries(analysis),
+    }
+    counts = [
+        counted(len(analysis.rewrites), "rewrite"),
+        f"{len(analysis.declined)} declined",
+        counted(len(analysis.graphs), "graph"),
+        counted(len(analysis.graph_breaks), "graph break"),
+    ]
+    return Text("\n").join([Text(f"fxfuse: {', '.join(counts)}", "bold"), *_titled(sections)])
+
+
+def graphs_text(analysis: Analysis) -> Text:
+    """Each graph before and after, a step to a line."""
+    sections = {title: _steps(listing) for title, listing in _listings(analysis)}
+    return Text("\n").join(_titled(sections))
+
+
+def graphs_code(analysis: Analysis) -> str:
+    code = "\n\n\n".join(f"# {title}\n{listing.code}" for title, listing in _listings(analysis))
+    return "\n".join(map(printable, code.split("\n")))
+
+
+def as_html(text: Text) -> str:
+    console = Console(file=io.StringIO(), record=True, force_jupyter=False)
+    console.print(text, soft_wrap=True)
+    return console.export_html(
+        inline_styles=True, code_format='<pre style="white-space:pre-wrap">{code}</pre>'
+    )
+
+
+def _listings(analysis: Analysis) -> Iterator[tuple[str, Listing]]:
+    for number, graph in enumerate(analysis.graphs, 1):
+        yield f"Graph {number}, before", graph.before
+        yield f"Graph {number}, after", graph.after
+
+
+def _titled(sections: dict[str, Iterable[Text]]) -> Iterator[Text]:
+    for title, section in sections.items():
+        if lines := list(section):
+            yield from (Text(), Text(title, "bold"), *lines)
+
+
+def _line(depth: int, *parts: tuple[str, str]) -> Text:
+    line = Text("  " * depth) + Text("  ").join(Text(printable(text), style) for text, style in parts if text)
+    line.rstrip()
+    return line
+
+
+def _heading(kind: str, style: str, file: str | None, line: int | None, count: int = 1) -> Iterator[Text]:
+    yield _line(1, (kind, style), (place(file, line) or UNKNOWN_PLACE, "cyan"), (times(count), "bold"))
+    yield from _source(2, file, line)
+
+
+def _source(depth: int, file: str | None, line: int | None) -> Iterator[Text]:
+    if code := linecache.getline(file or "", line or 0).strip():
+        yield _line(depth, (f"> {code}", "dim"))
+
+
+def _rewrites(analysis: Analysis) -> Iterator[Text]:
+    for each, count in Counter(analysis.rewrites).items():
+        yield from _heading(each.kind, "bold green", each.file, each.line, count)
+        yield _line(2, (each.summary, ""))
+        facts = [
+            ("runs as", each.implementation),
+            ("temporaries", f"{in_bytes(each.bytes_before)} -> {in_bytes(each.bytes_after)}"),
+            ("arithmetic", f"{in_flops(each.flops_before)} -> {in_flops(each.flops_after)}"),
+            *(("note", note) for note in each.notes),
+        ]
+        yield from _table(2, facts, ("dim", ""))
+
+
+def _declined(analysis: Analysis) -> Iterator[Text]:
+    for each, count in Counter(analysis.declined).items():
+        yield from _heading(each.kind, "bold yellow", each.file, each.line, count)
+        yield _line(2, (each.reason, ""))
+
+
+def _graph_break(each: GraphBreak) -> Iterator[Text]:
+    yield from _heading("", "", each.file, each.line)
+    yield _line(2, (each.reason, ""))
+    if each.hint:
+        yield _line(2, (f"hint: {each.hint}", "green"))
+
+
+def _fixed_sizes(analysis: Analysis) -> Iterator[Text]:
+    for each in analysis.fixed_sizes:
+        yield from _heading("", "", each.file, each.line)
+
+
+def _temporaries(analysis: Analysis) -> Iterator[Text]:
+    temporaries = analysis.temporaries
+    rows = [
+        (
+            in_bytes(x.bytes).rjust(8),
+            times(x.count),
+            x.op,
+            tensor_type(x.dtype, x.shape),
+            place(x.file, x.line),
+        )
+        for x in temporaries
+    ]
+    for each, line in zip(temporaries, _table(1, rows, ("bold", "", "", "", "cyan"))):
+        yield line
+        yield from _source(6, each.file, each.line)
+
+
+def _steps(listing: Listing) -> Iterator[Text]:
+    rows = [
+        (
+            (in_bytes(step.bytes) if step.bytes else "").rjust(8),
+            tensor_type(step.dtype, step.shape),
+            file_and_line(step.file, step.line),
+            f"{step.name} = {'input' if step.role == 'input' else step.op}({', '.join(step.inputs)})",
+        )
+        for step in listing.steps
+    ]
+    return _table(1, rows, ("bold", "", "cyan", ""))
+
+
+def _table(depth: int, rows: Sequence[Sequence[str]], styles: Sequence[str]) -> Iterator[Text]:
+    """Unlike rich's table, never cuts or wraps a cell, so that paths can be searched for and clicked."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for row in rows:
+        yield _line(depth, *((cell.ljust(width), style) for cell, width, style in zip(row, widths, styles)))

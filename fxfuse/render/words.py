@@ -1,0 +1,58 @@
+"""How sizes, tensors and places are written."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+SHORT_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
+
+
+def printable(text: str) -> str:
+    """Control characters would steer a terminal and are not valid in XML, so they are spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def in_bytes(count: int) -> str:
+    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB", "PiB"))
+
+
+def in_flops(count: int) -> str:
+    return _scaled(count, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"))
+
+
+def _scaled(count: float, base: int, units: Sequence[str]) -> str:
+    if count >= base and len(units) > 1:
+        return _scaled(count / base, base, units[1:])
+    return f"{count:.3g} {units[0]}" if count < 100 else f"{count:.0f} {units[0]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def times(count: int) -> str:
+    return f"x{count}" if count > 1 else ""
+
+
+def tensor_type(dtype: str | None, shape: Sequence[int | None] | None) -> str:
+    """As `--input` takes it."""
+    if dtype is None or shape is None:
+        return ""
+    sizes = ("?" if size is None else str(size) for size in shape)
+    return f"{SHORT_DTYPES.get(dtype, dtype)}[{','.join(sizes)}]"
+
+
+def place(file: str | None, line: int | None) -> str:
+    """Relative to the installed packages or to the working folder, where the file is in either."""
+    if file is None:
+        return ""
+    path = Path(file)
+    root = next(
+        (folder for folder in path.parents if folder.name in ("site-packages", "dist-packages")), Path.cwd()
+    )
+    return f"{path.relative_to(root) if path.is_relative_to(root) else path}:{line}"
+
+
+def file_and_line(file: str | None, line: int | None) -> str:
+    return "" if file is None else f"{Path(file).name}:{line}"
