@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.backends import cuda
 
 
 def cpu_flash(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
@@ -21,6 +22,14 @@ def cpu_flash_backward(
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
         grad, q, k, v, out, log_sum[..., 0], 0.0, False, attn_mask=bias, scale=scale
     )
+
+
+def cuda_flash_serves(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether this build, this card and the user's choice of SDPA backends allow it."""
+    if not q.is_cuda or max(q.shape[:2]) > 65535:  # batch and heads are axes of its grid
+        return False
+    dropout, causal, grouped = 0.0, False, True
+    return cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, dropout, causal, grouped))
 
 
 def cuda_flash(q: Tensor, k: Tensor, v: Tensor, left: int, right: int, scale: float) -> tuple[Tensor, Tensor]:

@@ -75,9 +75,11 @@ def four_axes(x: Tensor) -> Tensor:
 
 
 def as_operand(x: Tensor) -> Tensor:
-    """`[B, H, length, D]` whose rows are dense and apart, as matrix kernels need them."""
+    """`[B, H, length, D]` whose rows are dense, apart and aligned, as matrix kernels need them."""
     x = four_axes(x)
-    if x.stride(3) == 1 and x.stride(2) >= x.shape[3]:
+    *strides, last_stride = x.stride()
+    aligned = math.gcd(x.storage_offset(), *strides) % math.gcd(x.shape[3], 8) == 0
+    if aligned and last_stride == 1 and strides[2] >= x.shape[3]:
         return x
     return x.clone(memory_format=torch.contiguous_format)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor
 
 from fxfuse.kernels.attention import arguments
 from fxfuse.kernels.attention.arguments import as_operand, empty_results, four_axes, scale_or_default
+from fxfuse.kernels.attention.design import head_obstacle
 from fxfuse.kernels.attention.reference import differentiable_gradients
-from fxfuse.kernels.dispatch import kernel_choice
+from fxfuse.kernels.dispatch import kernel_choice, use_triton
 from fxfuse.kernels.registry import custom_op
 from fxfuse.kernels.rel_pos import blocked
+from fxfuse.kernels.rel_pos.design import grid_obstacle
 from fxfuse.kernels.rel_pos.reference import rel_pos_attention_reference
 
 
@@ -93,6 +96,14 @@ def _terms_of_each_query(
     )
 
 
+def _path(kernels: str, like: Tensor, obstacle: str | None) -> ModuleType:
+    if not use_triton(kernels, like, obstacle):
+        return blocked
+    from fxfuse.kernels.rel_pos import tiled  # imports Triton
+
+    return tiled
+
+
 def _empty_scores(scores: Tensor, *_: Any) -> Tensor:
     return scores.new_empty(scores.shape)
 
@@ -101,14 +112,36 @@ def _empty_scores(scores: Tensor, *_: Any) -> Tensor:
 def _add_terms(scores: Tensor, rows: Tensor, columns: Tensor, kernels: str) -> Tensor:
     out = _empty_scores(scores)
     if scores.numel():
-        blocked.add_terms(*map(four_axes, (scores, rows, columns, out)))
+        path = _path(kernels, scores, grid_obstacle(columns.shape[-1]))
+        path.add_terms(*map(four_axes, (scores, rows, columns, out)))
     return out
 
 
 @custom_op("rel_pos_bias_", mutates=("scores",))
 def _add_terms_in_place(scores: Tensor, rows: Tensor, columns: Tensor, kernels: str) -> None:
-    if scores.numel():
-        blocked.add_terms(*map(four_axes, (scores, rows, columns, scores)))
+    if not scores.numel():
+        return
+    if any(stride == 0 and size > 1 for size, stride in zip(scores.shape, scores.stride())):
+        raise RuntimeError("rel_pos_bias: cannot write in place to scores that are expanded")
+    memory = scores.untyped_storage().data_ptr()
+    terms = (x.clone() if x.untyped_storage().data_ptr() == memory else x for x in (rows, columns))
+    target = four_axes(scores)
+    _path(kernels, scores, grid_obstacle(columns.shape[-1])).add_terms(target, *map(four_axes, terms), target)
+    if target.data_ptr() != scores.data_ptr():  # its batch axes could only be merged in a copy
+        scores.copy_(target.view(scores.shape))
+
+
+def _empty_sums(grad: Tensor, height: int, width: int, kernels: str) -> list[Tensor]:
+    return [grad.new_empty(*grad.shape[:-1], size) for size in (height, width)]
+
+
+@custom_op("rel_pos_bias_backward")
+def _sum_terms(grad: Tensor, height: int, width: int, kernels: str) -> list[Tensor]:
+    sums = _empty_sums(grad, height, width, kernels)
+    if not grad.numel():
+        return [x.zero_() for x in sums]
+    _path(kernels, grad, grid_obstacle(width)).sum_terms(*map(four_axes, (grad, *sums)))
+    return sums
 
 
 def _save_grid(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -117,11 +150,16 @@ def _save_grid(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _bias_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grid = grad.unflatten(-1, ctx.grid)
-    return grad, grid.sum(-1), grid.sum(-2), None
+    if not any(ctx.needs_input_grad[1:]):
+        return grad, None, None, None
+    if torch.is_grad_enabled():
+        grid = grad.unflatten(-1, ctx.grid)
+        return grad, grid.sum(-1), grid.sum(-2), None
+    return grad, *_sum_terms(grad, *ctx.grid, ctx.kernels), None
 
 
 _add_terms.register_fake(_empty_scores)
+_sum_terms.register_fake(_empty_sums)
 _add_terms.register_autograd(_bias_gradients, setup_context=_save_grid)
 
 
@@ -134,7 +172,8 @@ def _attend(
     if not out.numel() or not k.numel():
         return out.zero_(), log_sum.zero_()
     operands = [as_operand(x) for x in (q, k, v, rows, columns)]
-    blocked.forward(operands, scale_or_default(scale, q), four_axes(out), four_axes(log_sum))
+    path = _path(kernels, q, head_obstacle(q.shape[-1], v.shape[-1]))
+    path.forward(operands, scale_or_default(scale, q), four_axes(out), four_axes(log_sum))
     return out, log_sum
 
 
@@ -150,8 +189,9 @@ def _attend_backward(
     if not out.numel() or not operands[1].numel():
         return [x.zero_() for x in results]
     grad, out, log_sum, *operands = map(as_operand, (grad, out, log_sum, *operands))
-    scale = scale_or_default(scale, operands[0])
-    blocked.backward(grad, operands, out, log_sum, scale, [four_axes(x) for x in results])
+    q, _, v, *_ = operands
+    path = _path(kernels, q, head_obstacle(q.shape[3], v.shape[3]))
+    path.backward(grad, operands, out, log_sum, scale_or_default(scale, q), [four_axes(x) for x in results])
     return results
 
 

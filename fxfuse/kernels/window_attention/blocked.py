@@ -103,9 +103,8 @@ def _split_run(run: Run, rows: int, room: int, q: Tensor, k: Tensor) -> Iterator
         yield spans(query_heads, run.queries, block), spans(key_heads, run.keys, block)
 
 
-def forward(
-    q: Tensor, k: Tensor, v: Tensor, window: Window, scale: float, out: Tensor, log_sum: Tensor
-) -> None:
+def forward(operands: Sequence[Tensor], window: Window, scale: float, out: Tensor, log_sum: Tensor) -> None:
+    q, k, v = operands
     if window.may_be_blind:
         out.zero_()
         log_sum.fill_(torch.inf)

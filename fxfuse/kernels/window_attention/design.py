@@ -43,7 +43,8 @@ def prefers_torch_flash(
     But its blocks of 128 keys lie largely outside a narrow window.
     """
     heads_fit = depth == value_depth and depth % 8 == 0 and not head_obstacle(depth, value_depth)
-    window_fits = window.dilation == 1 and not window.may_be_blind and min(window.reach_from_the_end) >= 0
+    plain = window.dilation == 1 and not window.may_be_blind and window.queries <= window.keys
+    window_fits = plain and min(window.reach_from_the_end) >= 0
     serves = dtype in (torch.float16, torch.bfloat16) and heads_fit and window_fits
     suits = window.width >= WIDE_WINDOW or window.queries <= FEW_QUERIES or depth > 128
-    return serves and window.queries <= window.keys and (kernels == "torch" or (kernels == "auto" and suits))
+    return serves and (kernels == "torch" or (kernels == "auto" and suits))

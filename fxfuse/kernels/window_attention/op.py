@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import functools
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxfuse.internals.attention import cuda_flash, cuda_flash_serves
 from fxfuse.kernels.attention import arguments
 from fxfuse.kernels.attention.arguments import as_operand, empty_results, four_axes, scale_or_default
+from fxfuse.kernels.attention.design import head_obstacle
 from fxfuse.kernels.attention.reference import differentiable_gradients
-from fxfuse.kernels.dispatch import kernel_choice
+from fxfuse.kernels.dispatch import kernel_choice, use_triton
 from fxfuse.kernels.registry import custom_op
 from fxfuse.kernels.window_attention import blind_rows, blocked
+from fxfuse.kernels.window_attention.design import prefers_torch_flash
 from fxfuse.kernels.window_attention.reference import window_attention_reference
 from fxfuse.kernels.window_attention.window import Window
 
@@ -98,6 +102,14 @@ def _padding_as_rows(padding: Tensor | None) -> Tensor | None:
     return None if padding is None else four_axes(padding.unsqueeze(-1))
 
 
+def _path(kernels: str, q: Tensor, v: Tensor) -> ModuleType:
+    if not use_triton(kernels, q, head_obstacle(q.shape[3], v.shape[3])):
+        return blocked
+    from fxfuse.kernels.window_attention import tiled  # imports Triton
+
+    return tiled
+
+
 @custom_op(NAME)
 def _forward(
     q: Tensor,
@@ -116,9 +128,14 @@ def _forward(
     out, log_sum = results = empty_results(q, k, v)
     if not out.numel() or not k.numel():
         return out.zero_(), log_sum.fill_(torch.inf)
-    q, k, v, out, log_sum = as_operand(q), as_operand(k), as_operand(v), four_axes(out), four_axes(log_sum)
+    q, k, v = operands = [as_operand(x) for x in (q, k, v)]
     window = Window.of(q.shape[2], k.shape[2], left, right, dilation, shift, _padding_as_rows(padding))
-    blocked.forward(q, k, v, window, scale_or_default(scale, q), out, log_sum)
+    scale = scale_or_default(scale, q)
+    if prefers_torch_flash(window, q.shape[3], v.shape[3], q.dtype, kernels) and cuda_flash_serves(q, k, v):
+        flash_out, flash_log_sum = cuda_flash(q, k, v, *window.reach_from_the_end, scale)
+        return flash_out.contiguous().view(out.shape), flash_log_sum.contiguous().view(log_sum.shape)
+    out, log_sum = four_axes(out), four_axes(log_sum)
+    _path(kernels, q, v).forward(operands, window, scale, out, log_sum)
     if rows := blind_rows.find(blind, window, log_sum):
         rows.fill(out, v)
     return results
@@ -151,11 +168,12 @@ def _backward(
     grad, q, k, v, out, log_sum = map(as_operand, (grad, q, k, v, out, log_sum))
     gradients, scale = [four_axes(x) for x in results], scale_or_default(scale, q)
     window = Window.of(q.shape[2], k.shape[2], left, right, dilation, shift, _padding_as_rows(padding))
+    path = _path(kernels, q, v)
     if rows := blind_rows.find(blind, window, log_sum):
-        blocked.backward(rows.cleared(grad), (q, k, v), rows.cleared(out), log_sum, window, scale, gradients)
+        path.backward(rows.cleared(grad), (q, k, v), rows.cleared(out), log_sum, window, scale, gradients)
         rows.add_gradients(grad, q, k, v, scale, gradients)
     else:
-        blocked.backward(grad, (q, k, v), out, log_sum, window, scale, gradients)
+        path.backward(grad, (q, k, v), out, log_sum, window, scale, gradients)
     return results
 
 

@@ -1,0 +1,105 @@
+"""The steps of flash attention, for kernels that bring their own tiles of keys and their own logits.
+
+Logits are in base 2. The backward pass is two kernels, one by queries and then one by keys, so that no
+gradient has two writers. `line` is the offset of a head in a contiguous tensor with one number to a query.
+"""
+
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: disable-error-code="no-untyped-def"
+
+import triton
+import triton.language as tl
+
+from fxfuse.kernels.attention import triton_tiles as tiles
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def own_block(blocks, heads):
+    """Which of a head's `blocks` this program owns, and of which head."""
+    flat_head = tl.program_id(0) // blocks
+    return tl.program_id(0) % blocks, (flat_head // heads, flat_head % heads)
+
+
+@triton.jit
+def line_of(head, heads, queries):
+    return (head[0].to(tl.int64) * heads + head[1]) * queries
+
+
+@triton.jit
+def start_softmax(ROWS: tl.constexpr, VALUE_DEPTH: tl.constexpr):
+    """The largest logit so far, the sum of the weights under it, and that of the weighted values."""
+    top = tl.full((ROWS,), -INFINITY, tl.float32)
+    return top, tl.zeros((ROWS,), tl.float32), tiles.zeros(ROWS, VALUE_DEPTH)
+
+
+@triton.jit
+def softmax_step(state, logits, row_term, values, PRECISION: tl.constexpr):
+    """`row_term` counts as added to every logit of its row, at the cost of one addition for the row."""
+    old_top, mass, total = state
+    top = tl.maximum(old_top, tl.max(logits, 1) + row_term)
+    finite_top = tl.where(top == -INFINITY, 0.0, top)
+    weights = tl.exp2(logits - (finite_top - row_term)[:, None])
+    decay = tl.exp2(old_top - finite_top)
+    total = tiles.plus_weighted(tiles.scaled(total, decay[:, None]), weights, values, PRECISION)
+    return top, mass * decay + tl.sum(weights, 1), total
+
+
+@triton.jit
+def finish_softmax(state, out, log_sum, head, line, rows, VALUE_DEPTH: tl.constexpr):
+    """A query that saw no key gets zeros, and a log-sum-exp of +inf."""
+    top, mass, total = state
+    blind = mass == 0
+    mass = tl.where(blind, 1.0, mass)
+    tiles.store(out, head, rows, total, (1 / mass)[:, None], VALUE_DEPTH)
+    tl.store(log_sum + line + rows[0], tl.where(blind, INFINITY, (top + tl.log2(mass)) / LOG2_E), rows[1])
+
+
+@triton.jit
+def _base_2_log_sum(log_sum, line, rows):
+    return tl.load(log_sum + line + rows[0], rows[1], other=INFINITY) * LOG2_E
+
+
+@triton.jit
+def start_query_gradient(saved, head, line, rows, VALUE_DEPTH: tl.constexpr):
+    """What `logit_gradients` needs of its queries. It leaves `grad . out` for the keys' kernel."""
+    grad, out, log_sum, mean_pull = saved
+    grad_tile = tiles.load(grad, head, rows, VALUE_DEPTH)
+    out_tile = tiles.load(out, head, rows, VALUE_DEPTH)
+    pull = tl.zeros(rows[0].shape, tl.float32)
+    for piece in tl.static_range(len(grad_tile)):
+        pull += tl.sum(grad_tile[piece].to(tl.float32) * out_tile[piece].to(tl.float32), 1)
+    tl.store(mean_pull + line + rows[0], pull, rows[1])
+    return grad_tile, _base_2_log_sum(log_sum, line, rows), pull
+
+
+@triton.jit
+def logit_gradients(state, logits, row_term, values, PRECISION: tl.constexpr):
+    grad_tile, log_sum, mean_pull = state
+    weights = tl.exp2(logits - (log_sum - row_term)[:, None])
+    return weights * (tiles.all_products(grad_tile, values, PRECISION) - mean_pull[:, None])
+
+
+@triton.jit
+def key_gradient_step(
+    sums,
+    logits,
+    query_tile,
+    values,
+    saved,
+    head,
+    line,
+    rows,
+    VALUE_DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    """Adds the share of some queries to the gradients of k and v. These logits are keys by queries."""
+    grad, _, log_sum, mean_pull = saved
+    grad_tile = tiles.load(grad, head, rows, VALUE_DEPTH)
+    weights = tl.exp2(logits - _base_2_log_sum(log_sum, line, rows)[None, :])
+    sum_v = tiles.plus_weighted(sums[1], weights, grad_tile, PRECISION)
+    pull = tl.load(mean_pull + line + rows[0], rows[1], other=0)
+    grad_logits = weights * (tiles.all_products(values, grad_tile, PRECISION) - pull[None, :])
+    return tiles.plus_weighted(sums[0], grad_logits, query_tile, PRECISION), sum_v

@@ -1,0 +1,189 @@
+"""The Triton kernels. A program owns OWN queries or keys, and walks the other side's reach STEP at a time.
+
+Positions that are equal modulo the dilation form a strand, and one strand of queries meets one of keys in an
+undilated window. Position p meets `p + first + dilation * w` for w below `width`.
+"""
+
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: disable-error-code="no-untyped-def"
+
+import triton
+import triton.language as tl
+
+from fxfuse.kernels.attention import triton_flash as flash
+from fxfuse.kernels.attention import triton_tiles as tiles
+from fxfuse.kernels.attention.triton_flash import INFINITY, LOG2_E
+
+VARY_WITH_LENGTH = ["padding_batch_stride", "padding_head_stride", "first", "width", "queries", "keys"]
+
+
+@triton.jit
+def _place(length, other_length, first, width, dilation, heads, OWN: tl.constexpr):
+    """This program's head and rows, and the range of the other side's strand that they reach."""
+    blocks = tl.cdiv(tl.cdiv(length, dilation), OWN)
+    block, head = flash.own_block(blocks * tl.minimum(dilation, length), heads)
+    strand, start = block // blocks, block % blocks * OWN
+    count = tl.cdiv(length - strand, dilation)
+    rows = _rows((strand, dilation, count), start, OWN)
+
+    met = strand + first
+    lead = tl.where(met >= 0, tl.abs(met) // dilation, -tl.cdiv(tl.abs(met), dilation))  # rounds down
+    other_strand = met - lead * dilation
+    other_count = tl.cdiv(other_length - other_strand, dilation)
+    stop = tl.minimum(tl.minimum(start + OWN, count) + lead + width - 1, other_count)
+    return head, rows, (other_strand, dilation, other_count), start + lead, stop
+
+
+@triton.jit
+def _rows(strand, start, SIZE: tl.constexpr):
+    origin, dilation, count = strand
+    along = start + tl.arange(0, SIZE)
+    return origin + along * dilation, along < count
+
+
+@triton.jit
+def _padding_term(padding, batch_stride, head_stride, head, keys):
+    visible = tl.load(
+        tiles.row_starts((padding, batch_stride, head_stride, 1), head, keys, 1), keys[1], other=0
+    )
+    return tl.where(visible, 0.0, -INFINITY)
+
+
+@triton.jit
+def _in_window(logits, start, low, width, strand):
+    """Masks a tile, but only if it lies on an edge. The first row's window starts at `low`."""
+    stop = tl.minimum(low + width, strand[2])
+    if (start < low + logits.shape[0] - 1) | (start + logits.shape[1] > stop):
+        along = start + tl.arange(0, logits.shape[1])[None, :]
+        lows = low + tl.arange(0, logits.shape[0])[:, None]
+        logits = tl.where((along >= lows) & (along < tl.minimum(lows + width, strand[2])), logits, -INFINITY)
+    return logits
+
+
+@triton.jit(do_not_specialize=VARY_WITH_LENGTH)
+def window_forward(
+    q,
+    k,
+    v,
+    out,
+    log_sum,
+    padding,
+    padding_batch_stride,
+    padding_head_stride,
+    first,
+    width,
+    dilation,
+    heads,
+    group,
+    queries,
+    keys,
+    scale,
+    DEPTH: tl.constexpr,
+    VALUE_DEPTH: tl.constexpr,
+    OWN: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    head, rows, strand, low, stop = _place(queries, keys, first, width, dilation, heads, OWN)
+    key_head = (head[0], head[1] // group)
+    query_tile = tiles.load(q, head, rows, DEPTH)
+    state = flash.start_softmax(OWN, VALUE_DEPTH)
+    for start in range(tl.maximum(low, 0), stop, STEP):
+        met = _rows(strand, start, STEP)
+        logits = tiles.all_products(query_tile, tiles.load(k, key_head, met, DEPTH), PRECISION) * (
+            scale * LOG2_E
+        )
+        if padding is not None:
+            logits += _padding_term(padding, padding_batch_stride, padding_head_stride, head, met)[None, :]
+        logits = _in_window(logits, start, low, width, strand)
+        state = flash.softmax_step(state, logits, 0.0, tiles.load(v, key_head, met, VALUE_DEPTH), PRECISION)
+    flash.finish_softmax(state, out, log_sum, head, flash.line_of(head, heads, queries), rows, VALUE_DEPTH)
+
+
+@triton.jit(do_not_specialize=VARY_WITH_LENGTH)
+def window_query_gradient(
+    q,
+    k,
+    v,
+    saved,
+    grad_q,
+    padding,
+    padding_batch_stride,
+    padding_head_stride,
+    first,
+    width,
+    dilation,
+    heads,
+    group,
+    queries,
+    keys,
+    scale,
+    DEPTH: tl.constexpr,
+    VALUE_DEPTH: tl.constexpr,
+    OWN: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    head, rows, strand, low, stop = _place(queries, keys, first, width, dilation, heads, OWN)
+    key_head = (head[0], head[1] // group)
+    query_tile = tiles.load(q, head, rows, DEPTH)
+    state = flash.start_query_gradient(saved, head, flash.line_of(head, heads, queries), rows, VALUE_DEPTH)
+    total = tiles.zeros(OWN, DEPTH)
+    for start in range(tl.maximum(low, 0), stop, STEP):
+        met = _rows(strand, start, STEP)
+        key_tile, values = tiles.load(k, key_head, met, DEPTH), tiles.load(v, key_head, met, VALUE_DEPTH)
+        logits = tiles.all_products(query_tile, key_tile, PRECISION) * (scale * LOG2_E)
+        if padding is not None:
+            logits += _padding_term(padding, padding_batch_stride, padding_head_stride, head, met)[None, :]
+        logits = _in_window(logits, start, low, width, strand)
+        grad_logits = flash.logit_gradients(state, logits, 0.0, values, PRECISION)
+        total = tiles.plus_weighted(total, grad_logits, key_tile, PRECISION)
+    tiles.store(grad_q, head, rows, total, scale, DEPTH)
+
+
+@triton.jit(do_not_specialize=VARY_WITH_LENGTH)
+def window_key_gradients(
+    q,
+    k,
+    v,
+    saved,
+    grad_k,
+    grad_v,
+    padding,
+    padding_batch_stride,
+    padding_head_stride,
+    first,
+    width,
+    dilation,
+    heads,
+    group,
+    queries,
+    keys,
+    scale,
+    DEPTH: tl.constexpr,
+    VALUE_DEPTH: tl.constexpr,
+    OWN: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    last = first + dilation * (width - 1)
+    key_head, rows, strand, low, stop = _place(keys, queries, -last, width, dilation, heads // group, OWN)
+    key_tile, values = tiles.load(k, key_head, rows, DEPTH), tiles.load(v, key_head, rows, VALUE_DEPTH)
+    sums = (tiles.zeros(OWN, DEPTH), tiles.zeros(OWN, VALUE_DEPTH))
+    for member in range(group):
+        head = (key_head[0], key_head[1] * group + member)
+        line = flash.line_of(head, heads, queries)
+        if padding is not None:
+            hidden = _padding_term(padding, padding_batch_stride, padding_head_stride, head, rows)
+        for start in range(tl.maximum(low, 0), stop, STEP):
+            met = _rows(strand, start, STEP)
+            query_tile = tiles.load(q, head, met, DEPTH)
+            logits = tiles.all_products(key_tile, query_tile, PRECISION) * (scale * LOG2_E)
+            if padding is not None:
+                logits += hidden[:, None]
+            logits = _in_window(logits, start, low, width, strand)
+            sums = flash.key_gradient_step(
+                sums, logits, query_tile, values, saved, head, line, met, VALUE_DEPTH, PRECISION
+            )
+    tiles.store(grad_k, key_head, rows, sums[0], scale, DEPTH)
+    tiles.store(grad_v, key_head, rows, sums[1], 1.0, VALUE_DEPTH)
