@@ -13,8 +13,8 @@ from torch import Tensor
 
 from fxfuse.kernels.band import products
 from fxfuse.kernels.band.arguments import broadcast_operands, edge_and_fill, head_dilations, offset_runs
-from fxfuse.kernels.band.design import Band, width_of
 from fxfuse.kernels.band.edges import Edge
+from fxfuse.kernels.band.parts import Band, width_of
 from fxfuse.kernels.dispatch import kernel_choice
 from fxfuse.kernels.registry import custom_op
 

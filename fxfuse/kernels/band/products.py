@@ -8,8 +8,8 @@ from types import ModuleType
 from torch import Tensor
 
 from fxfuse.kernels.band import blocked, diagonals
-from fxfuse.kernels.band.design import Band, Part, split_band, width_of
 from fxfuse.kernels.band.edges import Edge, add_rows
+from fxfuse.kernels.band.parts import Band, Part, split_band, width_of
 from fxfuse.kernels.band.steps import working_dtype
 from fxfuse.kernels.dispatch import use_triton
 

@@ -16,8 +16,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fxfuse.kernels.band.design import LISTED_OFFSETS
 from fxfuse.kernels.band.edges import Edge
+from fxfuse.kernels.band.parts import LISTED_OFFSETS
 from fxfuse.kernels.band.triton_rows import ceil_div, heads_of, load_rows, operand, power_of_two
 from fxfuse.kernels.launch import launch
 
