@@ -41,8 +41,8 @@ class Symbols:
         """The value in the example, or None where it depends on data."""
         if not isinstance(expression, sympy.Basic):
             return expression
-        values = getattr(self._environment, "backed_var_to_val", None) or self._environment.var_to_val
-        result = expression.xreplace(values)
+        values = "backed_var_to_val" if hasattr(self._environment, "backed_var_to_val") else "var_to_val"
+        result = expression.xreplace(getattr(self._environment, values))
         if result.free_symbols:
             return None
         return int(result) if result.is_integer else float(result) if result.is_number else bool(result)

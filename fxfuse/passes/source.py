@@ -8,16 +8,17 @@ from pathlib import Path
 from torch.fx import Node
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_LIBRARIES = {"torch", "einops", "opt_einsum", "fxfuse"}
+_LIBRARIES = {"torch", "einops", "opt_einsum"}
 
 
 def source_of(node: Node) -> tuple[str | None, int | None]:
     """The innermost frame that is not inside a tensor library."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not _in_library(frame[0])] or frames
+    frames = [frame for frame in frames if _package(frame[0]) != "fxfuse"]
+    own = [frame for frame in frames if _package(frame[0]) not in _LIBRARIES] or frames
     return (own[-1][0], int(own[-1][1])) if own else (None, None)
 
 
-def _in_library(file: str) -> bool:
+def _package(file: str) -> str | None:
     packages = (folder.name for folder in Path(file).parents if (folder / "__init__.py").exists())
-    return [None, *packages][-1] in _LIBRARIES
+    return [None, *packages][-1]
