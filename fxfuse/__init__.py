@@ -1,10 +1,9 @@
 """Removes huge temporaries from unmodified PyTorch models."""
 
 from fxfuse.backend import Backend
-from fxfuse.errors import MemoryBudgetError
 from fxfuse.explain import explain
 from fxfuse.ir.equation import einsum_shape
 from fxfuse.optimize import optimize
 from fxfuse.passes.shape_prop import EfficientShapeProp
 
-__all__ = ["Backend", "EfficientShapeProp", "MemoryBudgetError", "einsum_shape", "explain", "optimize"]
+__all__ = ["Backend", "EfficientShapeProp", "einsum_shape", "explain", "optimize"]

@@ -1,4 +1,4 @@
-"""What is known about a traced model, as plain data."""
+"""What is known about a traced or measured model, as plain data."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ class Step:
 
     name: str
     op: str
+    arguments: str
     inputs: tuple[str, ...]
     role: str
     shape: Shape | None
@@ -91,3 +92,15 @@ class Analysis:
             count = counts[(*place, x.bytes)]
             by_line.setdefault(place, Temporary(x.file, x.line, x.op, x.shape, x.dtype, x.bytes, count))
         return list(by_line.values())[:TEMPORARIES_LISTED]
+
+
+@dataclass
+class Measurement:
+    """A figure is None where `problem` kept it from being measured."""
+
+    name: str
+    seconds: float | None = None
+    peak_bytes: int | None = None
+    error: float | None = None
+    first_call_seconds: float | None = None
+    problem: str | None = None

@@ -33,7 +33,11 @@ def users_line(stack: Sequence[FrameSummary]) -> tuple[str | None, int | None]:
 
 def describe_break(stack: Sequence[FrameSummary], message: str) -> GraphBreak:
     file, line = users_line(stack)
-    title = message.strip().partition("\n")[0]
+    title = (
+        message.strip()
+        .partition("\n")[0]
+        .removeprefix("Consider annotating your code using torch._check*(). ")
+    )
     explanation = _EXPLANATION.search(message)
     reason = f"{title}: {explanation[1]}" if explanation else title
     is_segment_loop = file and line and _READS_VALUES.search(title) and _scales_slices(file, line)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 
 from fxfuse.internals.fakes import storage_key, tree_leaves
 from fxfuse.internals.tracing import size_hint
@@ -25,23 +26,25 @@ def list_graph(gm: GraphModule) -> Listing:
 
 def _steps(gm: GraphModule, prefix: str) -> Iterator[Step]:
     results = {key for node in gm.graph.output_node().all_input_nodes for key in _storages(node)}
+    names = _names(gm, prefix)
     seen: set[int] = set()
     for node in gm.graph.nodes:
         tensors = _tensors(node)
         fresh = {key: size for key, size in _storages(node).items() if key not in seen}
         seen.update(fresh)
-        if node.op == "output" or not tensors:
-            role = "other"
-        elif node.op in ("placeholder", "get_attr"):
+        if node.op in ("placeholder", "get_attr"):
             role = "input"
+        elif node.op == "output" or not tensors:
+            role = "other"
         else:
             role = "view" if not fresh else "result" if results & fresh.keys() else "temporary"
-        shown = tensors[0] if role != "other" else None
+        shown = tensors[0] if tensors and role != "other" else None
         file, line = (None, None) if role == "input" else source_of(node)
         yield Step(
-            name=prefix + node.name,
+            name=names[node],
             op=_label(node),
-            inputs=tuple(prefix + source.name for source in node.all_input_nodes),
+            arguments=_arguments(node, names),
+            inputs=tuple(names[source] for source in node.all_input_nodes),
             role=role,
             shape=None if shown is None else tuple(map(size_hint, shown.shape)),
             dtype=None if shown is None else str(shown.dtype).removeprefix("torch."),
@@ -49,6 +52,22 @@ def _steps(gm: GraphModule, prefix: str) -> Iterator[Step]:
             file=file,
             line=line,
         )
+
+
+def _names(gm: GraphModule, prefix: str) -> dict[Node, str]:
+    wanted = {node: _label(node) if node.op == "placeholder" else node.name for node in gm.graph.nodes}
+    uses = Counter(wanted.values())
+    return {node: prefix + (name if uses[name] == 1 else node.name) for node, name in wanted.items()}
+
+
+class _Unquoted(str):
+    __repr__ = str.__str__
+
+
+def _arguments(node: Node, names: dict[Node, str]) -> str:
+    args: Any = map_arg(node.args, lambda source: _Unquoted(names[source]))
+    kwargs: Any = map_arg(node.kwargs, lambda source: _Unquoted(names[source]))
+    return ", ".join([*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())])
 
 
 def _tensors(node: Node) -> list[Tensor]:

@@ -1,7 +1,8 @@
-"""Hears where Dynamo breaks a graph or fixes a size."""
+"""Hears where and why Dynamo breaks a graph, fixes a size or fails."""
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+_WRAPPED_ERROR = re.compile(r"with fake tensors: .*?: got (\w+)\(['\"](.*)['\"]\)")
 Stack = Sequence[FrameSummary]
 
 
@@ -50,3 +52,12 @@ def observing(
             mock.patch.object(SymNodeVariable, "evaluate_expr", evaluate_expr),
         ):
             yield
+
+
+def cause_of(error: BaseException) -> tuple[str, str, Stack]:
+    """The class name and message of the error inside Dynamo's wrapping, and the stack that it was tracing."""
+    stack = getattr(error, "real_stack", None) or ()
+    if wrapped := _WRAPPED_ERROR.search(str(error)):
+        return wrapped[1], wrapped[2], stack
+    inner = getattr(error, "inner_exception", error)
+    return type(inner).__name__, str(inner).strip().partition("\n\n")[0], stack

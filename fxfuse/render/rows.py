@@ -84,7 +84,7 @@ def _allocations(listings: Sequence[Listing]) -> Iterator[tuple[Step, set[Hashab
 
 
 def _chosen(before: dict[Hashable, Row], after: dict[Hashable, Row]) -> set[Hashable]:
-    """The largest rows that changed, then the largest of the rest; inputs only if a changed row reads them."""
+    """The largest rows that changed, then the largest of the rest; inputs if a changed row reads them."""
 
     def largest(rows: Sequence[Row], count: int) -> list[Row]:
         return sorted(rows, key=lambda row: -row.largest.bytes)[:count]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from fxfuse.records import Analysis, GraphBreak, Listing
+from fxfuse.records import Analysis, GraphBreak, Listing, Step
 from fxfuse.render.words import (
     counted,
     file_and_line,
@@ -100,7 +100,7 @@ def _rewrites(analysis: Analysis) -> Iterator[Text]:
             ("arithmetic", f"{in_flops(each.flops_before)} -> {in_flops(each.flops_after)}"),
             *(("note", note) for note in each.notes),
         ]
-        yield from _table(2, facts, ("dim", ""))
+        yield from table(2, facts, ("dim", ""))
 
 
 def _declined(analysis: Analysis) -> Iterator[Text]:
@@ -133,7 +133,7 @@ def _temporaries(analysis: Analysis) -> Iterator[Text]:
         )
         for x in temporaries
     ]
-    for each, line in zip(temporaries, _table(1, rows, ("bold", "", "", "", "cyan"))):
+    for each, line in zip(temporaries, table(1, rows, ("bold", "", "", "", "cyan"))):
         yield line
         yield from _source(6, each.file, each.line)
 
@@ -144,14 +144,20 @@ def _steps(listing: Listing) -> Iterator[Text]:
             (in_bytes(step.bytes) if step.bytes else "").rjust(8),
             tensor_type(step.dtype, step.shape),
             file_and_line(step.file, step.line),
-            f"{step.name} = {'input' if step.role == 'input' else step.op}({', '.join(step.inputs)})",
+            _statement(step),
         )
         for step in listing.steps
     ]
-    return _table(1, rows, ("bold", "", "cyan", ""))
+    return table(1, rows, ("bold", "", "cyan", ""))
 
 
-def _table(depth: int, rows: Sequence[Sequence[str]], styles: Sequence[str]) -> Iterator[Text]:
+def _statement(step: Step) -> str:
+    if step.op == "output":
+        return f"return {step.arguments}"
+    return step.name if step.role == "input" else f"{step.name} = {step.op}({step.arguments})"
+
+
+def table(depth: int, rows: Sequence[Sequence[str]], styles: Sequence[str]) -> Iterator[Text]:
     """Unlike rich's table, never cuts or wraps a cell, so that paths can be searched for and clicked."""
     widths = [max(map(len, column)) for column in zip(*rows)]
     for row in rows:

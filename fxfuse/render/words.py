@@ -21,6 +21,10 @@ def in_flops(count: int) -> str:
     return _scaled(count, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"))
 
 
+def in_seconds(seconds: float) -> str:
+    return _scaled(seconds * 1e6, 1000, ("us", "ms", "s"))
+
+
 def _scaled(count: float, base: int, units: Sequence[str]) -> str:
     if count >= base and len(units) > 1:
         return _scaled(count / base, base, units[1:])
@@ -35,12 +39,17 @@ def times(count: int) -> str:
     return f"x{count}" if count > 1 else ""
 
 
+def dtype_name(dtype: object) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return SHORT_DTYPES.get(name, name)
+
+
 def tensor_type(dtype: str | None, shape: Sequence[int | None] | None) -> str:
     """As `--input` takes it."""
     if dtype is None or shape is None:
         return ""
     sizes = ("?" if size is None else str(size) for size in shape)
-    return f"{SHORT_DTYPES.get(dtype, dtype)}[{','.join(sizes)}]"
+    return f"{dtype_name(dtype)}[{','.join(sizes)}]"
 
 
 def place(file: str | None, line: int | None) -> str:

@@ -1,0 +1,3 @@
+from fxfuse.cli import main
+
+raise SystemExit(main())

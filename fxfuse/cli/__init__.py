@@ -1,0 +1,5 @@
+"""The `fxfuse` command."""
+
+from fxfuse.cli.entry import main
+
+__all__ = ["main"]

@@ -1,0 +1,124 @@
+"""`dump` and `bench`."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from rich.text import Text
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from fxfuse.capture.trace import trace
+from fxfuse.cli.inputs import make_inputs
+from fxfuse.cli.models import Example, load_example
+from fxfuse.internals.fakes import tree_map_only
+from fxfuse.measure.compare import compare, three_ways
+from fxfuse.measure.meters import describe_machine
+from fxfuse.measure.step import tensors_in, with_gradients
+from fxfuse.options import OPTION_NAMES, parse_options
+from fxfuse.records import Analysis
+from fxfuse.render.data import analysis_json, as_json
+from fxfuse.render.dot import draw_dot
+from fxfuse.render.measurements import measurements_text
+from fxfuse.render.svg import draw_svg
+from fxfuse.render.text import graphs_code, graphs_text, report_text
+from fxfuse.render.words import dtype_name, place
+
+DUMP_FORMATS: dict[str, Callable[[Analysis], Text | str]] = {
+    "text": lambda analysis: (
+        (graphs_text(analysis) + "\n\n" if analysis.graphs else Text()) + report_text(analysis)
+    ),
+    "code": graphs_code,
+    "json": analysis_json,
+    "dot": draw_dot,
+    "svg": draw_svg,
+}
+BENCH_FORMATS = ("text", "json")
+
+
+def dump(flags: Namespace) -> Text | str:
+    options, for_torch = parse_options(_options(flags))
+    example = _prepare(flags, None, torch.device("cpu" if flags.run else "meta"))
+    inputs = (
+        with_gradients((example.args, example.kwargs)) if flags.backward else (example.args, example.kwargs)
+    )
+    with torch.set_grad_enabled(flags.backward):
+        report = trace(example.model, *inputs, options, for_torch, flags.after)
+    if stop := report.stopped_at:
+        where = place(stop.file, stop.line)
+        _tell(f"stopped at {where}, which needs the values of a tensor; --run goes on with real tensors")
+    return DUMP_FORMATS[flags.format](report)
+
+
+def bench(flags: Namespace) -> Text | str:
+    options = _options(flags)
+    parse_options(options)
+    example = _prepare(flags, flags.device, flags.device)
+    measurements = compare(
+        three_ways(example.model, **options),
+        example.args,
+        example.kwargs,
+        device=flags.device,
+        backward=flags.backward,
+        parameters=_parameters(example.model),
+        rounds=flags.rounds,
+        progress=_tell,
+    )
+    machine = describe_machine(flags.device)
+    if flags.format == "json":
+        return as_json(machine=machine, backward=flags.backward, measurements=measurements)
+    return measurements_text(measurements, machine)
+
+
+def _tell(message: str) -> None:
+    print(f"fxfuse: {message}", file=sys.stderr, flush=True)
+
+
+def _options(flags: Namespace) -> dict[str, Any]:
+    given = {name: value for name, value in vars(flags).items() if name in OPTION_NAMES and value is not None}
+    return given | {"disable": ",".join(flags.disable)}
+
+
+def _parameters(model: Any) -> list[Tensor]:
+    return list(model.parameters()) if isinstance(model, nn.Module) else []
+
+
+def _prepare(flags: Namespace, model_device: torch.device | None, input_device: torch.device) -> Example:
+    """The model and its inputs, cast and moved as the flags ask."""
+    torch.manual_seed(0)
+    example = load_example(flags.model)
+    if isinstance(example.model, nn.Module):
+        example.model.to(model_device)
+        if flags.dtype:
+            example.model.to(flags.dtype)
+        if not flags.backward and not isinstance(example.model, GraphModule):  # an exported one refuses
+            example.model.eval()
+    if flags.input:
+        example.args, example.kwargs = make_inputs(flags.input, input_device)
+        _check_dtypes(example)
+    elif not example.args and not example.kwargs:
+        raise ValueError(f'{flags.model} comes with no inputs: give each as --input "fp32[8,128]"')
+
+    def converted(x: Tensor) -> Tensor:
+        is_cast = flags.dtype and x.is_floating_point() and not flags.input
+        return x.to(input_device, flags.dtype if is_cast else x.dtype)
+
+    example.args, example.kwargs = tree_map_only(Tensor, converted, (example.args, example.kwargs))
+    return example
+
+
+def _check_dtypes(example: Example) -> None:
+    """Fake tensors let a linear layer mix dtypes, so a plan would be shown for a call that fails."""
+    given, own = (
+        list(dict.fromkeys(dtype_name(x.dtype) for x in tensors_in(tree) if x.is_floating_point()))
+        for tree in ((example.args, example.kwargs), _parameters(example.model))
+    )
+    if given and own and not set(given) & set(own):
+        raise ValueError(
+            f"the inputs are {given[0]} but the model is {own[0]}: "
+            f"cast the model with --dtype {given[0]}, or give {own[0]} inputs"
+        )

@@ -1,0 +1,153 @@
+"""The command line's grammar."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Collection
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from fxfuse.cli import commands
+from fxfuse.cli.inputs import parse_input, parse_model_dtype
+from fxfuse.cli.models import FORMS
+from fxfuse.kernels.dispatch import KERNEL_CHOICES
+from fxfuse.measure.meters import default_device
+from fxfuse.options import KINDS, LOWERINGS, MODES, TARGETS, parse_choice
+from fxfuse.passes.pipeline import PASS_NAMES
+
+FORMAT_OF_SUFFIX = {".py": "code", ".json": "json", ".dot": "dot", ".gv": "dot", ".svg": "svg"}
+
+
+class UsageError(ValueError):
+    pass
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+    def add_choice(self, flag: str, choices: Collection[str], help: str) -> None:
+        parse = _checked(lambda text: parse_choice("it", text, choices))
+        self.add_argument(flag, type=parse, choices=choices, help=help)
+
+
+def parse_flags(argv: list[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="fxfuse", description="Shows and measures what fxfuse does to a model.")
+    parser.add_argument("--version", action="version", version=f"fxfuse {metadata.version('fxfuse')}")
+    subparsers = parser.add_subparsers(required=True, dest="command")
+
+    def add_command(name: str, run: Callable[..., Any], formats: Collection[str], summary: str) -> _Parser:
+        command = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(execute=run, formats=formats)
+        _add_shared_flags(command, formats)
+        return command
+
+    dump = add_command(
+        "dump",
+        commands.dump,
+        commands.DUMP_FORMATS,
+        "show the graphs before and after, with no activations allocated",
+    )
+    dump.add_choice("--after", PASS_NAMES, "show the graph as this pass leaves it")
+    dump.add_choice("--target", TARGETS, "the device to plan for (default: the model's)")
+    dump.add_argument(
+        "--run", action="store_true", help="use real tensors, to get past lines that read values"
+    )
+
+    bench = add_command(
+        "bench",
+        commands.bench,
+        commands.BENCH_FORMATS,
+        "compare eager, torch.compile and fxfuse on time, memory and error",
+    )
+    bench.add_argument(
+        "--device",
+        type=_checked(_parse_device),
+        default=default_device(),
+        help="cpu, cuda or cuda:N (default: %(default)s)",
+    )
+    bench.add_argument(
+        "--rounds", type=_checked(_parse_count), default=5, metavar="N", help="turns at timing (default: 5)"
+    )
+    bench.add_choice("--lower", LOWERINGS, "what runs the rewritten graph (default: inductor)")
+    bench.add_choice("--mode", MODES, "as for torch.compile")
+
+    flags = parser.parse_args(argv)
+    by_suffix = FORMAT_OF_SUFFIX.get(flags.output.suffix.lower()) if flags.output else None
+    flags.format = flags.format or (by_suffix if by_suffix in flags.formats else "text")
+    return flags
+
+
+def _add_shared_flags(command: _Parser, formats: Collection[str]) -> None:
+    add = command.add_argument
+    add(
+        "model",
+        metavar="MODEL",
+        help=f"{FORMS}; the name is of a model, or of a factory that may also return inputs",
+    )
+    add(
+        "-i", "--input", type=_checked(parse_input), action="append", metavar="TYPE",
+        help='one argument: "bf16[1,384,32]", "mask=bool[1,384]" or "use_cache=False"',
+    )  # fmt: skip
+    add(
+        "--dtype",
+        type=_checked(parse_model_dtype),
+        help="cast the model, and a factory's inputs: fp16, bf16, fp32 or fp64",
+    )
+    add("--backward", action="store_true", help="a training step instead of inference")
+    command.add_choice("--format", formats, "default: by the output file's suffix, or text")
+    add(
+        "-o",
+        "--output",
+        type=_checked(_parse_output),
+        metavar="FILE",
+        help="write here instead of to standard output",
+    )
+    command.add_choice("--kernels", KERNEL_CHOICES, "which implementations of the ops to use (default: auto)")
+    add("--force", action="store_true", help="apply every sound rewrite, whatever its cost")
+    add("--memory-budget", metavar="SIZE", help="most scratch for one contraction, such as 256MiB")
+    add(
+        "--disable",
+        action="append",
+        default=[],
+        metavar="KINDS",
+        help=f"leave out some of {', '.join(KINDS)}",
+    )
+    add("--dynamic", action="store_const", const=True, help="trace with symbolic sizes")
+    add("--traceback", action="store_true", help="show torch's logs, and the traceback of an error")
+
+
+def _checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """argparse would replace the message of a ValueError with its own."""
+
+    def checked(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return checked
+
+
+def _parse_count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise ValueError(f"it must be a whole number, 1 or more, not {text!r}")
+    return int(text)
+
+
+def _parse_device(text: str) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    return torch.device(parse_choice("here it", text, ["cpu", *(["cuda"] if gpus else []), *gpus]))
+
+
+def _parse_output(text: str) -> Path | None:
+    """Checked now, so that a wrong path does not cost a whole run."""
+    path = Path(text).expanduser()
+    if path.is_dir():
+        raise ValueError(f"{text!r} is a folder")
+    if not path.parent.is_dir():
+        raise ValueError(f"there is no folder {str(path.parent)!r}")
+    return None if text == "-" else path

@@ -1,0 +1,93 @@
+"""Reads `--input` and `--dtype`."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxfuse.options import suggestion
+
+DTYPES = {
+    "fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64,
+    "f16": torch.float16, "f32": torch.float32, "f64": torch.float64,
+    "i8": torch.int8, "i16": torch.int16, "i32": torch.int32, "i64": torch.int64, "u8": torch.uint8,
+    **{name: dtype for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)},
+}  # fmt: skip
+_COMMON_DTYPES = ("fp16", "bf16", "fp32", "fp64", "int32", "int64", "bool")
+_KEYWORD = re.compile(r"\s*(?:([^\W\d]\w*)\s*=)?(.*)", re.DOTALL)
+_TENSOR = re.compile(r"([\w.]+)\s*(?:\[(.*)\]|\((.*)\))")
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    def make(self, device: torch.device) -> torch.Tensor:
+        """Ones are valid as token ids and as a mask, which random integers seldom are."""
+        fill = torch.randn if self.dtype.is_floating_point or self.dtype.is_complex else torch.ones
+        return fill(self.shape, dtype=self.dtype, device=device)
+
+
+def parse_dtype(text: str) -> torch.dtype:
+    name = text.strip().lower().removeprefix("torch.")
+    if name not in DTYPES:
+        raise ValueError(f"unknown dtype {text!r}; {suggestion(name, _COMMON_DTYPES)}")
+    return DTYPES[name]
+
+
+def parse_model_dtype(text: str) -> torch.dtype:
+    dtype = parse_dtype(text)
+    if not dtype.is_floating_point:
+        raise ValueError(f"a model's dtype must be floating point, such as bf16 or fp32, not {text!r}")
+    return dtype
+
+
+def parse_input(text: str) -> tuple[str | None, Any]:
+    """The keyword, if there is one, and a `TensorType` or a plain value."""
+    keyword, value = _KEYWORD.findall(text)[0]
+    return keyword or None, _parse_value(value.strip())
+
+
+def make_inputs(
+    inputs: Iterable[tuple[str | None, Any]], device: torch.device
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    args, kwargs = [], {}
+    for keyword, value in inputs:
+        made = value.make(device) if isinstance(value, TensorType) else value
+        if keyword is None:
+            args.append(made)
+        elif keyword in kwargs:
+            raise ValueError(f"--input gives {keyword} twice")
+        else:
+            kwargs[keyword] = made
+    return tuple(args), kwargs
+
+
+def _parse_value(text: str) -> Any:
+    if tensor := _TENSOR.fullmatch(text):
+        return TensorType(parse_dtype(tensor[1]), _parse_shape(tensor[2] or tensor[3] or ""))
+    with suppress(SyntaxError, ValueError):
+        value = ast.literal_eval(text.capitalize() if text.isalpha() else text)
+        if value is None or isinstance(value, (int, float, str)):
+            return value
+    raise ValueError(
+        f'{text!r} is neither a tensor, written like "bf16[1,384,32]", nor a number, True, False or None'
+    )
+
+
+def _parse_shape(text: str) -> tuple[int, ...]:
+    listed = text.strip().removesuffix(",")
+    sizes = re.split(r"\s*[,xX]\s*|\s+", listed) if listed else []
+    for size in sizes:
+        if not re.fullmatch(r"[0-9]+(_[0-9]+)*", size):
+            raise ValueError(
+                f"{size!r} in the shape [{text}] is not a size: each is a whole number, 0 or more"
+            )
+    return tuple(map(int, sizes))

@@ -1,0 +1,79 @@
+"""Measures calls that take no arguments, on a CPU or a CUDA device."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import platform
+import re
+import time
+from collections.abc import Callable, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fxfuse.render.words import counted
+
+SHORTEST_SAMPLE_SECONDS = 0.05
+Run = Callable[[], Any]
+Progress = Callable[[str], None]
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def seconds_per_call(run: Run, device: torch.device, calls: int = 1) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    synchronize(device)
+    return (time.perf_counter() - start) / calls
+
+
+def best_seconds(
+    runs: Mapping[str, Run], device: torch.device, rounds: int, progress: Progress
+) -> dict[str, float]:
+    """The runs take turns, so that a drift in the machine's speed hits all alike."""
+    best = dict.fromkeys(runs, math.inf)
+    for turn in range(rounds):
+        progress(f"timing, round {turn + 1} of {rounds}")
+        for name, run in runs.items():
+            warm_up = seconds_per_call(run, device)  # pays for the caches that the run before left
+            calls = math.ceil(SHORTEST_SAMPLE_SECONDS / warm_up)
+            best[name] = min(best[name], seconds_per_call(run, device, calls))
+    return best
+
+
+def peak_bytes(run: Run, device: torch.device) -> int:
+    """The most memory that one call holds at a time, its results included."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        held = torch.cuda.memory_allocated(device)
+        run()
+        return torch.cuda.max_memory_allocated(device) - held
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else it prints two lines for each use
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        run()
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))
+
+
+def describe_machine(device: torch.device) -> dict[str, str]:
+    """The device and the versions that a measurement belongs to."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name()
+    packages = ("fxfuse", "torch", "triton")
+    versions = {name: found.version for name in packages for found in metadata.distributions(name=name)}
+    return {"device": name, "python": platform.python_version(), **versions}
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return f"{model[1] if model else platform.machine()}, {counted(torch.get_num_threads(), 'thread')}"

@@ -1,0 +1,60 @@
+"""The call that is measured."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfuse.capture.snapshot import Snapshot
+from fxfuse.internals.fakes import tree_leaves, tree_map_only
+
+Contender = Callable[..., Any]
+
+
+class Step:
+    """One call, forward or forward and backward, that any contender can make."""
+
+    def __init__(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], parameters: list[Tensor], backward: bool
+    ) -> None:
+        self.args, self.kwargs = with_gradients((args, kwargs)) if backward else (args, kwargs)
+        self.leaves = [x for x in tensors_in((self.args, self.kwargs, parameters)) if x.requires_grad]
+        self.backward = backward
+        self.output_gradients: list[Tensor] = []
+
+    def __call__(self, contender: Contender) -> list[Tensor]:
+        with torch.set_grad_enabled(self.backward):
+            outputs = tensors_in(contender(*self.args, **self.kwargs))
+        return [*outputs, *self.gradients(outputs)] if self.backward else outputs
+
+    def gradients(self, outputs: list[Tensor]) -> Sequence[Tensor]:
+        outputs = [x for x in outputs if x.requires_grad]
+        if not outputs:
+            raise ValueError("there is no backward pass to measure: no output of the model needs a gradient")
+        self.output_gradients = self.output_gradients or [torch.randn_like(x) for x in outputs]
+        return torch.autograd.grad(outputs, self.leaves, self.output_gradients, materialize_grads=True)
+
+    def undone(self, contender: Contender) -> Snapshot:
+        """A model may write to its inputs or buffers, and each contender must start from the same ones."""
+        snapshot = Snapshot(contender, self.args, self.kwargs)
+        snapshot.save_values()
+        return snapshot
+
+    def results(self, contender: Contender, seed: int) -> list[Tensor]:
+        with self.undone(contender):
+            torch.manual_seed(seed)
+            return [x.detach().to("cpu", copy=True) for x in self(contender)]
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+def with_gradients(inputs: Any) -> Any:
+    def leaf(x: Tensor) -> Tensor:
+        return x.detach().requires_grad_() if x.is_floating_point() or x.is_complex() else x
+
+    return tree_map_only(Tensor, leaf, inputs)
