@@ -16,7 +16,9 @@ EDGES = ("fill", "clamp", "wrap")
 
 
 def _integer(name: str, value: Any, least: int | None = None) -> int:
-    if isinstance(value, bool) or not hasattr(type(value), "__index__"):
+    if isinstance(value, Tensor) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, (bool, Tensor)) or not hasattr(type(value), "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     number: Any = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
     if least is not None and number < least:
@@ -35,7 +37,7 @@ def offset_runs(left: int | None, right: int | None, offsets: Iterable[int] | No
         )
     if isinstance(offsets, range):
         return [offsets.start, offsets.step, len(offsets)]
-    if isinstance(offsets, Tensor) or not isinstance(offsets, Iterable):
+    if isinstance(offsets, (Tensor, set, frozenset)) or not isinstance(offsets, Iterable):
         raise TypeError(f"offsets must be a sequence of integers, not {type(offsets).__name__}")
     runs: list[int] = []
     for entry in offsets:

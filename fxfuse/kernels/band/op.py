@@ -28,7 +28,7 @@ def band_scores(
     dilation: int | Sequence[int] = 1,
     offsets: Sequence[int] | None = None,
     edge: str = "fill",
-    fill: float = 0.0,
+    fill: float = 0,
     kernels: str = "auto",
 ) -> Tensor:
     """Some diagonals of `x @ y.mT`.
@@ -65,7 +65,7 @@ def band_apply(
     dilation: int | Sequence[int] = 1,
     offsets: Sequence[int] | None = None,
     edge: str = "fill",
-    fill: float = 0.0,
+    fill: float = 0,
     kernels: str = "auto",
 ) -> Tensor:
     """The product of a matrix, given by its diagonals, with `v`.
