@@ -41,9 +41,22 @@ def compile_apart(
     """
     isolation: dict[str, Any] = {"isolate_recompiles": True} if _CAN_ISOLATE else {}
     context: Any = torch._dynamo.optimize(backend, nopython=fullgraph, dynamic=dynamic, **isolation)
+    entry = _with_own_code(entry)
     if hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE=1 leaves none
-        context.callback = _with_settings(context.callback)
-    return context(_with_own_code(entry))
+        context.callback = _with_settings(context.callback, entry.__code__)
+    compiled = context(entry)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return compiled(*args, **kwargs)
+        except _CompiledMeanwhile:
+            return call(*args, **kwargs)
+
+    return call
+
+
+class _CompiledMeanwhile(Exception):
+    """Threads that miss the cache together would each compile, and use up the recompile limit."""
 
 
 def _with_own_code(function: types.FunctionType) -> types.FunctionType:
@@ -52,14 +65,22 @@ def _with_own_code(function: types.FunctionType) -> types.FunctionType:
     return types.FunctionType(code, function.__globals__, closure=function.__closure__)
 
 
-def _with_settings(compile_frame: Callable[..., Any]) -> Callable[..., Any]:
+def _with_settings(compile_frame: Callable[..., Any], entry: types.CodeType) -> Callable[..., Any]:
     sizes_seen: Any = defaultdict(pgo.CodeState)  # else one model's lengths make the next one's dynamic
+    entries_compiled = 0
 
     @functools.wraps(compile_frame)  # Dynamo finds the backend through the attributes that this copies
-    def compile_with_settings(*args: Any, **kwargs: Any) -> Any:
+    def compile_with_settings(frame: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal entries_compiled
+        before_waiting = entries_compiled
         own_sizes = mock.patch.object(pgo, "_CODE_STATE", sizes_seen)
         with compile_lock, own_sizes, _ddp_split_deferred(), wider_capture():
-            return compile_frame(*args, **kwargs)
+            is_entry = frame.f_code is entry  # nothing of the call has run, so it can start again
+            if is_entry and entries_compiled != before_waiting:
+                raise _CompiledMeanwhile
+            result = compile_frame(frame, *args, **kwargs)
+            entries_compiled += is_entry and result.guarded_code is not None
+            return result
 
     return compile_with_settings
 
@@ -101,7 +122,7 @@ def inductor_mode_config(mode: str | None) -> dict[str, Any]:
 def is_inductor_option(name: str) -> bool:
     from torch._inductor import config
 
-    return name in config.get_config_copy()  # type: ignore[attr-defined]
+    return name in config.get_config_copy()
 
 
 def reset_cuda_graphs() -> None:
