@@ -10,8 +10,11 @@ from unittest import mock
 
 import opt_einsum
 import torch
+from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.trace_rules import get_torch_obj_rule_map
 from torch._dynamo.variables import NumpyNdarrayVariable, TorchInGraphFunctionVariable, UserFunctionVariable
+from torch._guards import TracingContext
 from torch._subclasses import fake_impls
 
 from fxfuse.internals.symbols import Symbols
@@ -21,11 +24,18 @@ _get_shape = opt_einsum.parser.get_shape
 
 @contextmanager
 def wider_capture() -> Iterator[None]:
-    repeat_interleave = torch.ops.aten.repeat_interleave.Tensor
+    repeated, call_backend = _RepeatedSizes(), OutputGraph.call_user_compiler
+    fake_ops = fake_impls.op_implementations_dict
+
+    def call_user_compiler(*args: Any, **kwargs: Any) -> Any:
+        repeated.before_backend()
+        return call_backend(*args, **kwargs)
+
     with (
         mock.patch.object(opt_einsum.parser, "get_shape", _shape_from_hints),
         _entry(get_torch_obj_rule_map(), opt_einsum.contract, _ContractAsOneNode),
-        _entry(fake_impls.op_implementations_dict, repeat_interleave, _repeat_interleave),
+        _entry(fake_ops, torch.ops.aten.repeat_interleave.Tensor, repeated.repeat_interleave),
+        mock.patch.object(OutputGraph, "call_user_compiler", call_user_compiler),
     ):
         yield
 
@@ -62,11 +72,31 @@ class _ContractAsOneNode(UserFunctionVariable):
         return TorchInGraphFunctionVariable(self.fn).call_function(tx, args, kwargs)
 
 
-def _repeat_interleave(fake_mode: Any, *args: Any, **kwargs: Any) -> Any:
-    """`capture_dynamic_output_shape_ops` for this op alone: `nonzero` and its kin break as they always do."""
-    shape_env = fake_mode.shape_env
-    if shape_env is None:
-        return fake_impls.repeat_interleave_tensor(fake_mode, *args, **kwargs)
-    settings = dataclasses.replace(shape_env.settings, allow_dynamic_output_shape_ops=True)
-    with mock.patch.object(shape_env, "settings", settings):
-        return fake_impls.repeat_interleave_tensor(fake_mode, *args, **kwargs)
+class _RepeatedSizes:
+    """`capture_dynamic_output_shape_ops` for `repeat_interleave` alone, where its size proves to be known.
+
+    It does when the result meets a packed tensor. Any other breaks the graph, as under `torch.compile`,
+    since Inductor cannot lower every op for a size that depends on data.
+    """
+
+    def __init__(self) -> None:
+        self.made: list[tuple[str, torch.SymInt]] = []
+        self.refused_stacks: set[str] = set()
+
+    def repeat_interleave(self, fake_mode: Any, *args: Any, **kwargs: Any) -> Any:
+        shape_env, stack = fake_mode.shape_env, str(TracingContext.extract_stack())
+        if shape_env is None or shape_env.allow_dynamic_output_shape_ops or stack in self.refused_stacks:
+            return fake_impls.repeat_interleave_tensor(fake_mode, *args, **kwargs)
+        settings = dataclasses.replace(shape_env.settings, allow_dynamic_output_shape_ops=True)
+        with mock.patch.object(shape_env, "settings", settings):
+            indices = fake_impls.repeat_interleave_tensor(fake_mode, *args, **kwargs)
+        self.made.append((stack, indices.shape[0]))
+        return indices
+
+    def before_backend(self) -> None:
+        unknown = {stack for stack, size in self.made if size_hint(size) is None}
+        self.made.clear()
+        if unknown - self.refused_stacks:
+            self.refused_stacks |= unknown
+            raise RestartAnalysis(restart_reason="the size of a repeat_interleave depends on data")
+        self.refused_stacks.clear()  # the backend traces what is left once more
