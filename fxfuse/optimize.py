@@ -83,7 +83,8 @@ def _optimize_module(module: nn.Module, options: dict[str, Any]) -> nn.Module:
         # transformers keys a registry on str(self.__class__)
         **{name: getattr(base, name) for name in ("__qualname__", "__module__", "__doc__")},
     }
-    twin = object.__new__(types.new_class(base.__name__, (base,), exec_body=lambda ns: ns.update(namespace)))
+    subclass = types.new_class(base.__name__, (base,), exec_body=lambda body: body.update(namespace))
+    twin: nn.Module = object.__new__(subclass)
     object.__setattr__(twin, "__dict__", vars(module))
     object.__setattr__(twin, _ORIGINAL, module)
     return twin

@@ -17,7 +17,7 @@ SEGMENT_HINT = (
     "if this loop scales each segment of a packed tensor, "
     "fxfuse.ops.segment_mul(packed, weights, lengths=lengths) does it in one graph (segment_mul_ in place)"
 )
-_EXPLANATION = re.compile(r"Explanation: (.+?)(\.\s|$)", re.MULTILINE)  # its first sentence
+_EXPLANATION = re.compile(r"Explanation: (\S.*)")
 _READS_VALUES = re.compile(r"item|tolist|data.dependent|slicing|scalar", re.IGNORECASE)
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.GeneratorExp)
 _CUTS = {"narrow", "split", "tensor_split", "split_with_sizes"}
@@ -33,13 +33,9 @@ def users_line(stack: Sequence[FrameSummary]) -> tuple[str | None, int | None]:
 
 def describe_break(stack: Sequence[FrameSummary], message: str) -> GraphBreak:
     file, line = users_line(stack)
-    title = (
-        message.strip()
-        .partition("\n")[0]
-        .removeprefix("Consider annotating your code using torch._check*(). ")
-    )
+    title = message.strip().partition("\n")[0]
     explanation = _EXPLANATION.search(message)
-    reason = f"{title}: {explanation[1]}" if explanation else title
+    reason = explanation[1].strip() if explanation else title
     is_segment_loop = file and line and _READS_VALUES.search(title) and _scales_slices(file, line)
     return GraphBreak(file, line, reason, SEGMENT_HINT if is_segment_loop else None)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
+from torch.nn.functional import dropout
 
 from fxfuse.internals.fakes import storage_key, tree_leaves
 from fxfuse.internals.tracing import size_hint
@@ -32,6 +34,8 @@ def _steps(gm: GraphModule, prefix: str) -> Iterator[Step]:
         tensors = _tensors(node)
         fresh = {key: size for key, size in _storages(node).items() if key not in seen}
         seen.update(fresh)
+        if _is_idle_dropout(node):
+            fresh = {}
         if node.op in ("placeholder", "get_attr"):
             role = "input"
         elif node.op == "output" or not tensors:
@@ -68,6 +72,14 @@ def _arguments(node: Node, names: dict[Node, str]) -> str:
     args: Any = map_arg(node.args, lambda source: _Unquoted(names[source]))
     kwargs: Any = map_arg(node.kwargs, lambda source: _Unquoted(names[source]))
     return ", ".join([*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())])
+
+
+def _is_idle_dropout(node: Node) -> bool:
+    """It returns its input, though on fake tensors it makes a copy."""
+    if node.target is not dropout:
+        return False
+    given = inspect.signature(dropout).bind(*node.args, **node.kwargs).arguments
+    return given.get("p") == 0 or given.get("training") is False
 
 
 def _tensors(node: Node) -> list[Tensor]:

@@ -68,10 +68,8 @@ class Snapshot(ExitStack):
 def _parts(item: Any) -> Iterable[Any]:
     if isinstance(item, Tensor):
         return [item.grad] if item.is_leaf else []
-    if isinstance(item, dict):
-        return dict.values(item)
-    if isinstance(item, (list, tuple, set, deque)):
-        return item
+    if isinstance(item, (dict, list, tuple, set, deque)):
+        return _items(item)
     if isinstance(item, functools.partial):
         return item.func, item.args, item.keywords
     if isinstance(item, types.MethodType):
@@ -88,16 +86,22 @@ def _parts(item: Any) -> Iterable[Any]:
 
 
 def _items(container: Any) -> list[Any]:
-    return list(container.items() if isinstance(container, dict) else container)
+    """A dict gives keys and values by turns. A subclass's methods may do anything, so none is called."""
+    if isinstance(container, dict):
+        return [part for pair in dict.items(container) for part in pair]
+    kind: Any = next(kind for kind in (list, tuple, set, deque) if isinstance(container, kind))
+    return list(kind.__iter__(container))
 
 
 def _restore_items(container: Any, saved: list[Any]) -> None:
-    def identities(items: list[Any]) -> list[int]:
-        return [id(part) for item in items for part in (item if isinstance(container, dict) else (item,))]
-
-    if identities(_items(container)) != identities(saved):
-        container.clear()
-        (container.extend if isinstance(container, (list, deque)) else container.update)(saved)
+    if list(map(id, _items(container))) == list(map(id, saved)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(saved[::2], saved[1::2]):
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(saved)
 
 
 def _bits(tensor: Tensor) -> Tensor:

@@ -43,11 +43,11 @@ BENCH_FORMATS = ("text", "json")
 def dump(flags: Namespace) -> Text | str:
     options, for_torch = parse_options(_options(flags))
     example = _prepare(flags, None, torch.device("cpu" if flags.run else "meta"))
-    inputs = (
-        with_gradients((example.args, example.kwargs)) if flags.backward else (example.args, example.kwargs)
-    )
+    args, kwargs = example.args, example.kwargs
+    if flags.backward:
+        args, kwargs = with_gradients((args, kwargs))
     with torch.set_grad_enabled(flags.backward):
-        report = trace(example.model, *inputs, options, for_torch, flags.after)
+        report = trace(example.model, args, kwargs, options, for_torch, flags.after)
     if stop := report.stopped_at:
         where = place(stop.file, stop.line)
         _tell(f"stopped at {where}, which needs the values of a tensor; --run goes on with real tensors")

@@ -68,7 +68,7 @@ def _write(result: Text | str, output: Path | None) -> None:
 
 def _in_one_line(error: BaseException) -> str:
     kind, message, traced = cause_of(error)
-    where = place(*users_line(traced)) or _users_place(error)
+    where = place(*users_line([x for x in traced if x.filename[0] != "<"])) or _users_place(error)
     if isinstance(error, SystemExit):
         message = "the model's file exits when imported; put its script under if __name__ == '__main__'"
     elif where or not isinstance(error, ValueError):

@@ -20,7 +20,8 @@ class Step:
     def __init__(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], parameters: list[Tensor], backward: bool
     ) -> None:
-        self.args, self.kwargs = with_gradients((args, kwargs)) if backward else (args, kwargs)
+        self.args = with_gradients(args) if backward else args
+        self.kwargs = with_gradients(kwargs) if backward else kwargs
         self.leaves = [x for x in tensors_in((self.args, self.kwargs, parameters)) if x.requires_grad]
         self.backward = backward
         self.output_gradients: list[Tensor] = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import linecache
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rich.console import Console
 from rich.text import Text
@@ -68,7 +68,7 @@ def _listings(analysis: Analysis) -> Iterator[tuple[str, Listing]]:
         yield f"Graph {number}, after", graph.after
 
 
-def _titled(sections: dict[str, Iterable[Text]]) -> Iterator[Text]:
+def _titled(sections: Mapping[str, Iterable[Text]]) -> Iterator[Text]:
     for title, section in sections.items():
         if lines := list(section):
             yield from (Text(), Text(title, "bold"), *lines)
