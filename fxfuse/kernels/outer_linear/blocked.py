@@ -13,7 +13,7 @@ from fxfuse.kernels.outer_linear.panel import Panel, dense
 
 
 class Operands(NamedTuple):
-    """`a [n, i, m, c]`, `b [n, j, m, e]`, `weight [1, z, c, e]` and `divisor [n, i, j]`, or their gradients."""
+    """`a [n, i, m, c]`, `b [n, j, m, e]`, `weight [1, z, c, e]`, `divisor [n, i, j]`, or their gradients."""
 
     a: Tensor
     b: Tensor
@@ -122,7 +122,8 @@ class _Backward:
     def _divided_grad(self, *pairs: slice) -> Tensor:
         grad, divisor = self.grad[pairs], self.operands.divisor
         if divisor is None:
-            return dense(grad, self.buffer.dtype)
+            in_place = not self.design.grad_copies and grad.dtype == self.buffer.dtype
+            return grad if in_place else dense(grad, self.buffer.dtype)
         out = self.buffer.new_empty(grad.shape)
         if out.dtype != grad.dtype:  # a quotient of two halves would be rounded to half
             return out.copy_(grad).div_(divisor[pairs][..., None])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -23,7 +24,7 @@ GPU_FLOPS_PER_BYTE = 20
 TENSOR_CORE_FLOPS_PER_BYTE = 240
 # Against a plain half-precision GEMM.
 ONE_KERNEL_SLOWDOWN = 1.6
-TF32X3_SLOWDOWN = 6
+TF32_SLOWDOWN = 3
 
 ALIGNMENT = 16  # Triton loads whole vectors only along sizes that this divides
 PARTIAL_SUMS_SHARE = 8  # a split sum may hold this fraction of the bytes that it reads
@@ -80,9 +81,13 @@ class Design:
     dtype: torch.dtype
     triton: bool
     on_gpu: bool
+    # Halves are multiplied as fp32.
+    widened: bool
     backward: bool
     # `a` and `b` change places, here in `sizes` and `block` too.
     mirrored: bool = False
+    # Of each block of the result's gradient: one to divide or pack it, another for the divisor's gradient.
+    grad_copies: int = 2
 
     @property
     def name(self) -> str:
@@ -102,7 +107,7 @@ class Design:
     def work_dtype(self) -> torch.dtype:
         """The dtype of what passes between the two products."""
         may_overflow = self.weight_first and self.dtype == torch.float16
-        return self.dtype if self.on_gpu and not may_overflow else wide_dtype(self.dtype)
+        return wide_dtype(self.dtype) if self.widened or may_overflow else self.dtype
 
     def padded(self, size: int) -> int:
         return round_up(size, ALIGNMENT) if self.triton else size
@@ -123,13 +128,17 @@ class Design:
         a, b, weight = batch * i * m * c, batch * self.padded(j) * m * e, self.padded(z) * c * e
         middle, result = self.middle_elements, batch * i * j * z
         held = work * (a + b + weight + middle) + wide * batch * i * j
-        if not self.triton:  # torch.matmul copies what it cannot view, such as a broadcast batch
-            held += work * (middle + result + (i * b if self.weight_first and batch > 1 else 0))
+        if not self.triton:  # torch.matmul copies what it cannot view, and in halves any broadcast matrix
+            held += work * (middle + result)
+            if work < wide or (self.weight_first and batch > 1):
+                held += work * i * (b if self.weight_first else batch * weight)
         if not self.backward:
             return held
-        held += (work + wide) * (a + result) + wide * (weight if self.weight_first else b)
+        copies = max(self.grad_copies, self.work_dtype != self.dtype)
+        first, second = (weight, b) if self.weight_first else (b, weight)
+        held += (work + wide) * a + wide * first + (0, work, work + wide)[copies] * result
         if self.dtype.itemsize < wide:  # wide totals, and what is added to them
-            held += (work + wide) * (a + b + weight)
+            held += (work + wide) * (a + second + weight + (0 if self.triton else first))
         return held + (2 * work * middle // PARTIAL_SUMS_SHARE if self.triton else 0)
 
     def _products(self) -> tuple[int, int, int]:
@@ -145,12 +154,20 @@ class Design:
             outer = batch * round_up(i, tile.i) * j * c * tile.e * round_up(z, tile.z) // tile.z
             return ONE_KERNEL_SLOWDOWN * 2 * outer * (tile.m + tile.z)
         middle, before, after = self._products()
+        p = z if self.weight_first else j
+        middle = middle // max(p, 1) * self.padded(p)
         traffic = middle * self.work_dtype.itemsize
         if not self.on_gpu:
             return self.flops + 2 * CPU_FLOPS_PER_BYTE * traffic
         per_byte = TENSOR_CORE_FLOPS_PER_BYTE if self.dtype.itemsize == 2 else GPU_FLOPS_PER_BYTE
-        slowdown = 1 if self.work_dtype == self.dtype else TF32X3_SLOWDOWN
+        slowdown = 1 if self.work_dtype == self.dtype else TF32_SLOWDOWN
         return sum(max(slowdown * 2 * middle * terms, per_byte * traffic) for terms in (before, after))
+
+
+def _cpu_widens(dtype: torch.dtype, limit: int) -> bool:
+    native = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
+    # bf16 goes to oneDNN, whose workspace is not known beforehand, so it needs room to spare.
+    return not (dtype == torch.bfloat16 and native and limit >= 2 * CPU_SCRATCH_BYTES)
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -172,6 +189,7 @@ def choose_design(
     memory_budget: int | None = None,
     *,
     backward: bool = False,
+    grad_copies: int = 2,
     capability: int = 90,
 ) -> Design:
     """The design of one pass for `a [batch, i, m, c]`, `b [batch, j, m, e]` and `weight [z, c * e]`.
@@ -181,25 +199,27 @@ def choose_design(
     sizes = Sizes(batch, i, j, m, c, e, z)
     # In fp32 the products are bound by arithmetic, where cuBLAS is ahead.
     triton = kernels == "triton" or (kernels == "auto" and on_gpu and dtype.itemsize == 2)
-    plain = Design(Order.OUTER_FIRST, sizes, sizes, dtype, triton, on_gpu or triton, backward=True)
+    on_gpu = on_gpu or triton  # the interpreter runs what a GPU would
+    limit = sys.maxsize if memory_budget is None else memory_budget
+    widened = not on_gpu and _cpu_widens(dtype, limit)
+    plain = Design(Order.OUTER_FIRST, sizes, sizes, dtype, triton, on_gpu, widened, backward=True)
     folded = replace(plain, order=Order.WEIGHT_FIRST)
     designs = [plain, folded, replace(folded, sizes=Sizes(batch, j, i, m, e, c, z), mirrored=True)]
+    least = min(_scratch(design, 1, 1, 1) for design in designs)
     fits_tile = m <= LARGEST_TILE.m and e <= LARGEST_TILE.e
     if triton and not backward and capability == 90 and dtype.itemsize == 2 and fits_tile:
         designs.append(replace(plain, order=Order.ONE_KERNEL))
 
-    budget = GPU_SCRATCH_BYTES if plain.on_gpu else CPU_SCRATCH_BYTES
-    if memory_budget is not None:
-        least = min(_scratch(design, 1, 1, 1) for design in designs[:3])
-        if memory_budget < least:
-            raise MemoryBudgetError(
-                f"outer_linear: memory_budget is {memory_budget} bytes, "
-                f"but the least that can be met at these sizes is {least} bytes"
-            )
-        budget = min(budget, memory_budget)
-    designs = [replace(design, backward=backward) for design in designs]
-    fitting = [design for design in designs if _scratch(design, 1, 1, 1) <= (memory_budget or budget)]
-    return _with_largest_block(min(fitting or designs, key=Design.cost), budget)
+    designs = [replace(design, backward=backward, grad_copies=grad_copies) for design in designs]
+    if limit < least:
+        raise MemoryBudgetError(
+            f"outer_linear: memory_budget is {limit} bytes, "
+            f"but the least that can be met at these sizes is {least} bytes"
+        )
+    best = min((design for design in designs if _scratch(design, 1, 1, 1) <= limit), key=Design.cost)
+    usual = GPU_SCRATCH_BYTES if on_gpu else CPU_SCRATCH_BYTES
+    # A weight that fills the usual scratch by itself must not leave blocks of a single pair.
+    return _with_largest_block(best, min(max(usual, 2 * _scratch(best, 1, 1, 1)), limit))
 
 
 def _with_block(design: Design, batch: int, i: int, j: int) -> Design:
@@ -218,7 +238,7 @@ def _with_largest_block(design: Design, budget: int) -> Design:
 
     whole = design.sizes
     # Columns come first, since they are packed once, but they leave room for rows enough to fill a GEMM.
-    j = most(whole.j, lambda j: _scratch(design, 1, min(whole.i, max(j // 16, 1)), j))
+    j = most(whole.j, lambda j: _scratch(design, 1, min(whole.i, j, max(j // 16, 8)), j))
     i = most(whole.i, lambda i: _scratch(design, 1, i, j))
     batch = most(whole.batch, lambda n: _scratch(design, n, i, j)) if (i, j) == (whole.i, whole.j) else 1
     return _with_block(design, batch, i, j)

@@ -1,7 +1,8 @@
-"""`outer_linear`: argument checks, registration and the public function."""
+"""`outer_linear`: the public function, its registration and its gradients."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -11,13 +12,11 @@ from torch import Tensor
 from fxfuse.internals.autograd import without_autocast
 from fxfuse.kernels.dispatch import kernel_choice, use_triton
 from fxfuse.kernels.launch import gpu_of
-from fxfuse.kernels.outer_linear import blocked
+from fxfuse.kernels.outer_linear import arguments, blocked
 from fxfuse.kernels.outer_linear.blocked import Needs, Operands
 from fxfuse.kernels.outer_linear.design import Design, choose_design, wide_dtype
 from fxfuse.kernels.outer_linear.reference import outer_linear_reference
 from fxfuse.kernels.registry import custom_op
-
-DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def outer_linear(
@@ -47,70 +46,25 @@ def outer_linear(
     Returns:
         A contiguous `[..., I, J, Z]` in the dtype of `a`, differentiable in all five tensors.
     """
-    _check_types(a, b, weight, bias, divisor)
-    _check_shapes(a, b, weight, bias)
-    _check_budget(memory_budget)
-    batch = _batch_shape(a, b)
+    arguments.check_types(a, b, weight, bias, divisor)
+    arguments.check_shapes(a, b, weight, bias)
+    arguments.check_budget(memory_budget)
     if a.shape[:-3] != b.shape[:-3]:
+        batch = arguments.batch_shape(a, b)
         a, b = a.expand(*batch, -1, -1, -1), b.expand(*batch, -1, -1, -1)
     if divisor is not None:
-        divisor = _expand_divisor(divisor, (*batch, a.shape[-3], b.shape[-3]), a.device)
+        divisor = arguments.expand_divisor(divisor, (*a.shape[:-2], b.shape[-3]), a.device)
     return _forward(a, b, weight, bias, divisor, kernel_choice(kernels), memory_budget)
 
 
-def _check_types(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None, divisor: Tensor | None) -> None:
-    optional = {name: x for name, x in (("bias", bias), ("divisor", divisor)) if x is not None}
-    for name, x in {"a": a, "b": b, "weight": weight, **optional}.items():
-        if not isinstance(x, Tensor):
-            raise TypeError(f"outer_linear: {name} must be a tensor, not {type(x).__name__}")
-        if x.dtype not in DTYPES:
-            raise TypeError(f"outer_linear: {name} must be fp16, bf16, fp32 or fp64, not {x.dtype}")
-        if x.dtype != a.dtype and name != "divisor":
-            raise TypeError(f"outer_linear: {name} is {x.dtype} but a is {a.dtype}")
-        if x.device != a.device and not (name == "divisor" and x.ndim == 0 and x.is_cpu):
-            raise ValueError(f"outer_linear: {name} is on {x.device} but a is on {a.device}")
-
-
-def _check_shapes(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    if a.ndim < 3 or b.ndim < 3 or a.shape[-2] != b.shape[-2]:
-        raise ValueError(
-            "outer_linear: a and b must be [..., I, M, C] and [..., J, M, E] with the same M, "
-            f"not {list(a.shape)} and {list(b.shape)}"
-        )
-    if weight.ndim != 2 or weight.shape[1] != a.shape[-1] * b.shape[-1]:
-        raise ValueError(
-            f"outer_linear: weight must be [Z, C * E] = [Z, {a.shape[-1]} * {b.shape[-1]}], "
-            f"not {list(weight.shape)}"
-        )
-    if bias is not None and (bias.ndim != 1 or bias.shape[0] != weight.shape[0]):
-        raise ValueError(f"outer_linear: bias must be [Z] = [{weight.shape[0]}], not {list(bias.shape)}")
-
-
-def _check_budget(budget: int | None) -> None:
-    if budget is not None and (isinstance(budget, bool) or not isinstance(budget, int | torch.SymInt)):
-        raise TypeError(f"outer_linear: memory_budget must be a whole number of bytes, not {budget!r}")
-
-
-def _batch_shape(a: Tensor, b: Tensor) -> torch.Size:
+def _with_one_batch_axis(*tensors: Tensor | None, batch: torch.Size) -> list[list[Any]]:
+    """Sets of views that cover the tensors: a single set, unless some strides keep batch axes apart."""
     try:
-        return torch.broadcast_shapes(a.shape[:-3], b.shape[:-3])
+        return [[x if x is None else x.view(math.prod(batch), *x.shape[len(batch) :]) for x in tensors]]
     except RuntimeError:
-        raise ValueError(
-            f"outer_linear: the batch axes of a {list(a.shape)} and b {list(b.shape)} do not broadcast"
-        ) from None
-
-
-def _expand_divisor(divisor: Tensor, pairs: tuple[int, ...], device: torch.device) -> Tensor:
-    sizes = zip(reversed(divisor.shape), reversed(pairs))
-    if divisor.ndim > len(pairs) or not all(size == wanted or size == 1 for size, wanted in sizes):
-        raise ValueError(
-            f"outer_linear: divisor {list(divisor.shape)} does not broadcast to [..., I, J] = {list(pairs)}"
-        )
-    return divisor.to(device).expand(pairs)
-
-
-def _one_batch_axis(x: Tensor, other_axes: int) -> Tensor:
-    return x.reshape(math.prod(x.shape[:-other_axes]), *x.shape[-other_axes:])
+        axes: list[Any] = [range(size) for size in batch]
+        axes[batch.index(max(batch))] = [slice(None)]
+        return [[x if x is None else x[index] for x in tensors] for index in itertools.product(*axes)]
 
 
 def _empty_result(a: Tensor, b: Tensor, weight: Tensor, *_: Any) -> Tensor:
@@ -125,20 +79,18 @@ def _empty_gradients(
     ]
 
 
-def _operands(a: Tensor, b: Tensor, weight: Tensor, divisor: Tensor | None) -> Operands:
-    cube = weight.unflatten(1, (a.shape[-1], b.shape[-1]))[None]
-    divisor = None if divisor is None else _one_batch_axis(divisor, 2)
-    return Operands(_one_batch_axis(a, 3), _one_batch_axis(b, 3), cube, divisor)
+def _operands(weight: Tensor, a: Tensor, b: Tensor, divisor: Tensor | None) -> Operands:
+    return Operands(a, b, weight.view(1, -1, a.shape[-1], b.shape[-1]), divisor)
 
 
-def _design(operands: Operands, kernels: str, memory_budget: int | None, backward: bool) -> Design:
+def _design(operands: Operands, kernels: str, memory_budget: int | None, **which_pass: Any) -> Design:
     a, b, weight, _ = operands
     (batch, i, m, c), (_, j, _, e), z = a.shape, b.shape, weight.shape[1]
     kernels = kernels if use_triton(kernels, a) else "torch"
     return choose_design(
         *(batch, i, j, m, c, e, z, a.dtype, not a.is_cpu, kernels, memory_budget),
-        backward=backward,
         capability=gpu_of(a.device).capability,
+        **which_pass,
     )
 
 
@@ -154,9 +106,9 @@ def _forward(
 ) -> Tensor:
     out = _empty_result(a, b, weight)
     if a.numel() and b.numel() and weight.numel():
-        operands = _operands(a, b, weight, divisor)
-        design = _design(operands, kernels, memory_budget, backward=False)
-        blocked.forward(operands, bias, _one_batch_axis(out, 3), design)
+        for part, *views in _with_one_batch_axis(out, a, b, divisor, batch=a.shape[:-3]):
+            operands = _operands(weight, *views)
+            blocked.forward(operands, bias, part, _design(operands, kernels, memory_budget))
         return out
     out.zero_()  # a sum of no terms
     if divisor is not None:
@@ -181,10 +133,12 @@ def _backward(
     grad_weight = _zeros(weight, needed.weight, wide_dtype(weight.dtype))
     grad_divisor = None if divisor is None else _zeros(divisor, needed.divisor, divisor.dtype)
     if a.numel() and b.numel() and weight.numel():
-        operands = _operands(a, b, weight, divisor)
-        gradients = _operands(grad_a, grad_b, grad_weight, grad_divisor)
-        design = _design(operands, kernels, memory_budget, backward=True)
-        blocked.backward(_one_batch_axis(grad, 3), operands, gradients, needed, design)
+        batched = (grad, a, b, divisor, grad_a, grad_b, grad_divisor)
+        for part, *views in _with_one_batch_axis(*batched, batch=a.shape[:-3]):
+            operands, gradients = _operands(weight, *views[:3]), _operands(grad_weight, *views[3:])
+            copies = (divisor is not None or not part.is_contiguous()) + needed.divisor
+            design = _design(operands, kernels, memory_budget, backward=True, grad_copies=copies)
+            blocked.backward(part, operands, gradients, needed, design)
     found = zip((grad_a, grad_b, grad_weight, grad_divisor), (a, b, weight, divisor), needs)
     return [g.to(x.dtype) for g, x, wanted in found if wanted and g is not None and x is not None]
 
@@ -202,7 +156,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _differentiable_backward(grad: Tensor, operands: tuple[Any, ...], needs: list[bool]) -> list[Tensor]:
     """For `create_graph=True`: the definition's own gradients, which do hold the outer product."""
     # Views keep the operands apart where one is, or was computed from, another.
-    a, b, weight, divisor = views = [x if x is None else x.view_as(x) for x in operands]
+    views: list[Any] = [x if x is None else x.view_as(x) for x in operands]
+    a, b, weight, divisor = views
     with without_autocast():
         out = outer_linear_reference(a, b, weight, None, divisor)
         wanted = [x for x, needed in zip(views, needs) if needed]

@@ -58,9 +58,10 @@ class Panel:
 
     def pack_rows(self, a: Tensor) -> Tensor:
         """`a [n, i, m, c]` as matrices `[(i t), s]`. Channels stay innermost, which keeps them aligned."""
-        if self._weight_first:
-            return dense(a, self._buffer.dtype).view(1, -1, a.shape[-1])
-        return dense(a.transpose(1, 2), self._buffer.dtype).flatten(2).mT
+        a = a if self._weight_first else a.transpose(1, 2)
+        if a.dtype != self._buffer.dtype or a.stride(-1) != 1:
+            a = dense(a, self._buffer.dtype)
+        return a.flatten(0, 2)[None] if self._weight_first else a.flatten(2).mT
 
     def middle(self, rows: Tensor) -> Tensor:
         groups, count, _ = rows.shape
@@ -83,8 +84,8 @@ class Panel:
     def grad_rows(self, grad_middle: Tensor) -> Tensor:
         """The gradient of `a [n, i, m, c]`, as far as these columns go."""
         if self._weight_first:
-            return (grad_middle @ self._first.mT).view(self._batch, -1, self._t, self._first.shape[1])
-        return (self._first @ grad_middle.mT).unflatten(2, (-1, self._t)).transpose(1, 2)
+            return torch.bmm(grad_middle, self._first.mT).view(self._batch, -1, self._t, self._first.shape[1])
+        return torch.bmm(self._first, grad_middle.mT).unflatten(2, (-1, self._t)).transpose(1, 2)
 
     def new_grad_first(self) -> Tensor:
         return torch.zeros_like(self._first, dtype=wide_dtype(self._first.dtype))

@@ -9,6 +9,13 @@ from torch import Tensor
 FEW_ROWS = 32
 
 
+def _matmul(x: Tensor, y: Tensor, out: Tensor | None = None) -> Tensor:
+    if x.is_cpu and x.dtype == torch.bfloat16:
+        # oneDNN gets a copy of a broadcast matrix for each product, so transpose it once beforehand.
+        x, y = (each.contiguous() if each.shape[1] == 1 else each for each in (x, y))
+    return torch.matmul(x, y, out=out)
+
+
 def project(
     x: Tensor, y: Tensor, out: Tensor, divisor: Tensor | None = None, bias: Tensor | None = None
 ) -> None:
@@ -21,11 +28,11 @@ def project(
     if x.shape[2] < FEW_ROWS and y.shape[1] == 1:
         result = (x.flatten(1, 2) @ y[:, 0].mT).view(out.shape)
     elif out.dtype != x.dtype:
-        result = x @ y.mT
+        result = _matmul(x, y.mT)
     elif out.stride(-1) == 1:
-        result = torch.matmul(x, y.mT, out=out)
+        result = _matmul(x, y.mT, out)
     else:
-        torch.matmul(y, x.mT, out=out.mT)
+        _matmul(y, x.mT, out.mT)
         result = out
     if divisor is not None:
         result /= divisor[..., None]
@@ -38,7 +45,7 @@ def project(
 def accumulate(x: Tensor, y: Tensor, total: Tensor) -> None:
     """`total[n, q, k] += sum over i and p of x[n, i, p, q] * y[n, i, p, k]`."""
     if total.dtype != x.dtype:
-        total += x.flatten(1, 2).mT @ y.flatten(1, 2)
+        total += torch.bmm(x.flatten(1, 2).mT, y.flatten(1, 2))
     elif x.is_cpu and len(total) == 1 and x.shape[2] >= FEW_ROWS:
         total[0].addbmm_(x[0].mT, y[0])  # on a GPU this would be a launch for each matrix
     else:

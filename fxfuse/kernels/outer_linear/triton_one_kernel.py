@@ -4,6 +4,9 @@ A program takes many rows i and two columns j. For each c it makes `outer[i, (j 
 Each column's half of that has pairs as rows already, so it meets `weight[:, c]` with no change of layout.
 """
 
+# ruff: noqa: ANN001, ANN202
+# mypy: disable-error-code="no-untyped-def"
+
 from __future__ import annotations
 
 import triton

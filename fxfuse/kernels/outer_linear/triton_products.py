@@ -4,6 +4,9 @@ The rows of a product are the pairs (i, p), with p padded to a `period`, so a ti
 Along p an operand may be longer than another, and the shorter one reads as zeros there.
 """
 
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: disable-error-code="no-untyped-def"
+
 from __future__ import annotations
 
 from typing import Any
@@ -20,9 +23,17 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
+def _nearest_tf32(x):
+    """Tensor cores truncate, which doubles the error and biases it."""
+    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
 def dot(x, y, total, PRECISION: tl.constexpr):
     if INTERPRETED:  # the interpreter has no bf16 arithmetic
         x, y = x.to(tl.float32), y.to(tl.float32)
+    elif PRECISION == "tf32":
+        x, y = _nearest_tf32(x), _nearest_tf32(y)
     return tl.dot(x, y, total, input_precision=PRECISION)
 
 
@@ -132,19 +143,17 @@ class Products:
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._device, self._gpu = device, gpu_of(device)
-        if dtype == torch.float32:
-            self._fp32_precision = "tf32" if tf32_allowed() else "ieee"
-        else:  # plain TF32 truncates, which would double the error of fp16
-            self._fp32_precision = "ieee" if torch.version.hip else "tf32x3"
+        # TF32 has the precision of fp16 and the range of fp32.
+        self._tf32 = (dtype == torch.float16 or tf32_allowed()) and not torch.version.hip
 
-    def _config(self, dtype: torch.dtype, columns: int = 128) -> dict[str, Any]:
-        if dtype == torch.float32:
-            sides = {"ROWS": 64, "COLUMNS": min(tile_side(columns), 64), "DEPTH": 16}
-            return {**sides, "PRECISION": self._fp32_precision, "num_warps": 4, "num_stages": 2}
-        # Two programs fit on a multiprocessor, so that one computes while the other stores.
-        depth = 64 if self._gpu.capability == 90 else 32
-        sides = {"ROWS": 128, "COLUMNS": min(tile_side(columns), 128), "DEPTH": depth}
-        return {**sides, "PRECISION": None, "num_warps": 8, "num_stages": 3}
+    def _config(self, dtype: torch.dtype, columns: int) -> dict[str, Any]:
+        if dtype != torch.float32:
+            # Two programs fit in a multiprocessor's shared memory: one computes while the other stores.
+            side, depth, precision = 128, 64 if self._gpu.capability == 90 else 32, None
+        else:
+            side, depth, precision = (128, 16, "tf32") if self._tf32 else (64, 16, "ieee")
+        sides = {"ROWS": side, "COLUMNS": min(tile_side(columns), side), "DEPTH": depth}
+        return {**sides, "PRECISION": precision, "num_warps": side // 16, "num_stages": 3}
 
     def project(
         self, x: Tensor, y: Tensor, out: Tensor, divisor: Tensor | None = None, bias: Tensor | None = None

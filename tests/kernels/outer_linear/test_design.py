@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from fxfuse.kernels.outer_linear.design import MIB, choose_design
+
+
+@pytest.mark.parametrize(
+    ("n", "m", "dtype", "on_gpu", "name"),
+    [
+        (192, 128, torch.float32, False, "GEMM, then project (PyTorch)"),
+        (384, 4, torch.float32, False, "weight first (PyTorch)"),
+        (384, 128, torch.bfloat16, True, "one kernel (Triton)"),
+        (768, 512, torch.bfloat16, True, "GEMM, then project (Triton)"),
+        (1024, 4, torch.bfloat16, True, "weight first (Triton)"),
+        (768, 512, torch.float32, True, "GEMM, then project (PyTorch)"),
+    ],
+)
+def test_the_design_follows_the_shape(n, m, dtype, on_gpu, name):
+    assert choose_design(1, n, n, m, 32, 32, 128, dtype, on_gpu, "auto").name == name
+    for backward in (False, True):
+        longer = choose_design(4, 10 * n, 10 * n, m, 32, 32, 128, dtype, on_gpu, "auto", backward=backward)
+        assert longer.scratch_bytes <= (256 if on_gpu else 48) * MIB
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_huge_weight_leaves_room_for_many_pairs(backward):
+    design = choose_design(1, 64, 64, 512, 256, 256, 256, torch.float32, False, "auto", backward=backward)
+    assert design.block.i * design.block.j >= 64
+
+
+def test_a_gradient_that_is_read_in_place_needs_no_blocks():
+    sizes = (1, 1024, 1024, 4, 32, 32, 128)
+    assert choose_design(*sizes, torch.bfloat16, True, "auto", backward=True, grad_copies=0).block == sizes
+
+
+@pytest.mark.parametrize("axis", range(7))
+def test_an_empty_problem_has_a_design(axis):
+    sizes = [0 if index == axis else 4 for index in range(7)]
+    design = choose_design(*sizes, torch.float16, True, "auto")
+    assert design.flops <= 2 * 4**6 and min(design.block[:3]) >= 1
