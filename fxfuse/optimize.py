@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fxfuse.backend import Backend
-from fxfuse.internals.compiler import compile_apart
+from fxfuse.internals.compiler import IGNORING_MODULE_COMPILE, compile_apart
 from fxfuse.options import parse_options
 
 Model = TypeVar("Model", bound=Callable[..., Any])
@@ -64,29 +64,41 @@ def _optimize_function(function: Callable[..., Any], options: dict[str, Any]) ->
 
 def _optimize_module(module: nn.Module, options: dict[str, Any]) -> nn.Module:
     base: Any = type(module)
+    if getattr(module, "cls_to_become", None):
+        raise ValueError(f"{base.__name__} changes its class on the first call: call it once before optimize")
+
+    def eager(self: nn.Module) -> nn.Module:
+        """A slice of a Sequential is of the twin's class, but has no original."""
+        return getattr(self, _ORIGINAL) if hasattr(self, _ORIGINAL) else _sharing_state(base, self)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return base.forward(self, *args, **kwargs)
 
     def reduce(self: nn.Module, protocol: int) -> Any:
-        return functools.partial(optimize, **options), (unoptimized(self),)
+        return functools.partial(optimize, **options), (eager(self),)
 
     def deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
-        return optimize(copy.deepcopy(unoptimized(self), memo), **options)
+        return optimize(copy.deepcopy(eager(self), memo), **options)
 
     patched = vars(module).get("forward")
     namespace = {
         "forward": _OverPatched(patched, options) if patched else _compile(forward, base.forward, options),
         "__reduce_ex__": reduce,
         "__deepcopy__": deepcopy,
+        **IGNORING_MODULE_COMPILE,
         "__slots__": (_ORIGINAL,),
         # transformers keys a registry on str(self.__class__)
         **{name: getattr(base, name) for name in ("__qualname__", "__module__", "__doc__")},
     }
     subclass = types.new_class(base.__name__, (base,), exec_body=lambda body: body.update(namespace))
-    twin: nn.Module = object.__new__(subclass)
-    object.__setattr__(twin, "__dict__", vars(module))
+    twin = _sharing_state(subclass, module)
     object.__setattr__(twin, _ORIGINAL, module)
+    return twin
+
+
+def _sharing_state(kind: type, module: nn.Module) -> nn.Module:
+    twin: nn.Module = object.__new__(kind)
+    object.__setattr__(twin, "__dict__", vars(module))
     return twin
 
 

@@ -26,6 +26,9 @@ from fxfuse.internals.tracing import wider_capture
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 
+# For a subclass's namespace. What Module.compile stores on the instance would be called instead of forward.
+IGNORING_MODULE_COMPILE = {"_compiled_call_impl": property(lambda _: None, lambda *_: None)}
+
 _serial_numbers = itertools.count()
 _ddp_bucket_bytes: ContextVar[int | None] = ContextVar("ddp_bucket_bytes", default=None)
 _CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).parameters
