@@ -122,6 +122,9 @@ def _in_order(band: Tensor, offsets: range) -> Tensor:
 
 def _multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
     """`out = a @ b`, for a contiguous `out`."""
+    if b.shape[-1] == 1:  # a matmul is slow with one column
+        torch.linalg.vecdot(a, b.mT, out=out.squeeze(-1))
+        return
     if out.ndim > 3 and out.shape[-3] >= LONG_LANE:
         for lane in itertools.product(*map(range, out.shape[:-3])):
             _multiply(a[lane], b[lane], out[lane])

@@ -27,6 +27,7 @@ from fxfuse.kernels.band.triton_rows import ceil_div, heads_of, load_rows, opera
 from fxfuse.kernels.launch import launch, tf32_allowed
 
 SIZES = ["heads", "blocks", "queries", "keys", "first", "width"]
+HELD_DEPTH = tl.constexpr(128)  # so many columns of the queries are loaded once for all tiles
 
 
 @triton.jit
@@ -43,6 +44,31 @@ def _count_below(limit, start, step, most):
     return tl.minimum((tl.maximum(limit - start, 0) + step - 1) // step, most).to(tl.int32)
 
 
+@triton.jit
+def _add_product(total, a, b, PRECISION: tl.constexpr):
+    if a.shape[1] == 1:
+        total += a.to(tl.float32) * b.to(tl.float32)
+    elif b.shape[1] == 1:
+        total += tl.sum(a.to(tl.float32) * tl.trans(b).to(tl.float32), 1, keep_dims=True)
+    elif a.dtype == tl.float32:
+        # One long chain of fp32 sums rounds worse than `torch.sum`, and Triton folds a `+` into the dot.
+        total = tl.fma(tl.dot(a, b, input_precision=PRECISION), 1.0, total)
+    else:
+        total = tl.dot(a, b, total)
+    return total
+
+
+@triton.jit
+def _load_queries(rows, present, column_stride, d, DEPTH: tl.constexpr, PRECISION: tl.constexpr):
+    """`[column, row]`, given pointers to the rows."""
+    pointers = rows[None, :] + d[:, None] * column_stride
+    if PRECISION == "ieee" and rows.dtype.element_ty == tl.float32:
+        # Without tensor cores shared memory is not swizzled, and a right operand that lay there row by row
+        # would be read from a single bank. Hiding that the rows are contiguous has it laid out by columns.
+        pointers = tl.max_contiguous(pointers, [1, 1])
+    return tl.load(pointers, mask=present[None, :] & (d < DEPTH)[:, None], other=0.0)
+
+
 @triton.jit(do_not_specialize=SIZES)
 def _scores_kernel(
     x, x_entry, x_head, x_row, x_column,
@@ -55,41 +81,37 @@ def _scores_kernel(
 ):  # fmt: skip
     entry, head, top = _place(tl.program_id(0), heads, blocks, residues, step, ROWS)
     t, c, d = tl.arange(0, ROWS), tl.arange(0, KEYS), tl.arange(0, COLUMNS).to(tl.int64)
-    x += entry * x_entry + head * x_head
+    x += entry * x_entry + head * x_head + (top + t.to(tl.int64) * step) * x_row
     y += entry * y_entry + head * y_head
     out += entry * out_entry + head * out_head + top * out_row
-    out += t.to(tl.int64)[:, None] * out_skew + c[None, :]
-    rows = top + t.to(tl.int64) * step
     height = _count_below(queries, top, step, ROWS)
-    leading = load_rows(x + d * x_column, x_row, rows, queries, d < DEPTH, 0.0, "fill")
+    held = ()
+    for held_column in tl.static_range(0, min(DEPTH, HELD_DEPTH), COLUMNS):
+        held += (_load_queries(x, t < height, x_column, held_column + d, DEPTH, PRECISION),)
 
     for start in range(0, height + width - 1, KEYS):
         key_rows = top + first + (start + c).to(tl.int64) * step
-        window = load_rows(y + d * y_column, y_row, key_rows, keys, d < DEPTH, fill, EDGE)
-        tile = tl.dot(leading, tl.trans(window), input_precision=PRECISION)
-        for column in range(COLUMNS, DEPTH, COLUMNS):
-            e = column + d
-            block = load_rows(x + e * x_column, x_row, rows, queries, e < DEPTH, 0.0, "fill")
+        total = tl.zeros((KEYS, ROWS), tl.float32)
+        for index in tl.static_range(len(held)):
+            e = index * COLUMNS + d
             window = load_rows(y + e * y_column, y_row, key_rows, keys, e < DEPTH, fill, EDGE)
-            tile = _add_product(tile, block, tl.trans(window), PRECISION)
+            total = _add_product(total, window, held[index], PRECISION)
+        for column in range(HELD_DEPTH, DEPTH, COLUMNS):
+            e = column + d
+            block = _load_queries(x, t < height, x_column, e, DEPTH, PRECISION)
+            window = load_rows(y + e * y_column, y_row, key_rows, keys, e < DEPTH, fill, EDGE)
+            total = _add_product(total, window, block, PRECISION)
         if EDGE == "fill":
-            tile = tl.where(((key_rows >= 0) & (key_rows < keys))[None, :], tile, fill)
-        result = tile.to(out.dtype.element_ty)
+            total = tl.where(((key_rows >= 0) & (key_rows < keys))[:, None], total, fill)
+        tile = tl.trans(total.to(out.dtype.element_ty))
+        skewed = out + t.to(tl.int64)[:, None] * out_skew
         if (start >= ROWS - 1) & (start + KEYS <= width) & (height == ROWS):
-            tl.store(out + start, result)
+            tl.store(skewed + (start + c)[None, :], tile)
         else:
+            # This mask splits vectors. Told that there are none, neighbouring threads write neighbours.
             w = start + c[None, :] - t[:, None]
-            tl.store(out + start, result, mask=(w >= 0) & (w < width) & (t < height)[:, None])
-
-
-@triton.jit
-def _add_product(total, a, b, PRECISION: tl.constexpr):
-    if a.dtype == tl.float32:
-        # One long chain of fp32 sums rounds worse than `torch.sum`, and Triton folds a `+` into the dot.
-        total = tl.fma(tl.dot(a, b, input_precision=PRECISION), 1.0, total)
-    else:
-        total = tl.dot(a, b, total)
-    return total
+            in_band = (w >= 0) & (w < width) & (t < height)[:, None]
+            tl.store(tl.multiple_of(skewed + (start + c)[None, :], [1, 1]), tile, mask=in_band)
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -141,17 +163,22 @@ def _apply_kernel(
 
 @functools.cache
 def _configuration(is_scores: bool, dtype: torch.dtype, depth: int, tf32: bool) -> dict[str, Any]:
-    if dtype == torch.float32:
-        keys, columns = (TRITON_BLOCK, 32) if is_scores else (32, 64)
+    """One set serves every card, since none needs more than 99 KiB of shared memory."""
+    # Rows that are not aligned load by the element, and queries that are not held load again and again.
+    cramped = depth % 16 or (is_scores and depth > HELD_DEPTH.value)
+    if dtype != torch.float32:
+        keys, columns, warps = 64, 32 if cramped else 128, 4
+    elif is_scores:
+        keys, columns, warps = 64 if tf32 and not cramped else 32, 16 if cramped else 32, 4
     else:
-        keys, columns = TRITON_BLOCK, 128
+        keys, columns, warps = 32, 32 if cramped else 64, 4 if tf32 else 8
     return {
         "DEPTH": depth,
         "PRECISION": "tf32" if tf32 else "ieee",
         "ROWS": TRITON_BLOCK,
         "KEYS": keys,
-        "COLUMNS": power_of_two(depth, 16, columns),
-        "num_warps": 4,
+        "COLUMNS": power_of_two(depth, 16, columns) if depth > 1 else 1,
+        "num_warps": warps,
         "num_stages": 2,
     }
 

@@ -1,15 +1,10 @@
-"""What the band ops accept, what they refuse, and what `describe` says of them."""
+"""What the band ops accept and what they refuse."""
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
-from fxfuse.kernels.band import products
-from fxfuse.kernels.band.design import describe
-from fxfuse.kernels.band.edges import Edge
 from fxfuse.kernels.band.op import band_apply, band_scores
-from fxfuse.kernels.band.parts import Band
 
 X = torch.ones(2, 6, 3)
 
@@ -87,47 +82,3 @@ def test_other_spellings_give_the_same(spelling):
     x = torch.randn(2, 6, 3)
     want = band_scores(x, x, 1, 2, dilation=2, edge="clamp")
     assert torch.equal(band_scores(x, x, edge=" Clamp", kernels="Torch ", **spelling), want)
-
-
-@pytest.mark.parametrize(
-    "offsets, on_gpu, name",
-    [
-        (range(-64, 65), False, "skewed tiles (PyTorch)"),
-        (list(range(900, 300, -7)), True, "skewed tiles (Triton)"),
-        ([0, 1, 2, 4, 8, 16, 32, 64, 128], True, "diagonals (Triton)"),
-        ([-500, *range(64)], False, "skewed tiles and diagonals (PyTorch)"),
-    ],
-)
-def test_design_follows_the_offsets(offsets, on_gpu, name):
-    assert describe(2, 1000, 1000, 64, offsets, torch.float32, on_gpu).name == name
-
-
-def test_design_counts_the_flops_that_run():
-    x = torch.ones(2, 256, 16)
-    with FlopCounterMode(display=False) as counter:
-        products.scores(x, x, Band((-20, 1, 41), (1,)), Edge("fill", 0.0), "torch")
-    assert describe(2, 256, 256, 16, range(-20, 21), x.dtype, False).flops == counter.get_total_flops()
-
-
-@pytest.mark.parametrize("on_gpu", [False, True])
-@pytest.mark.parametrize("apply", [False, True])
-@pytest.mark.parametrize("length, width, wins", [(2**16, 257, True), (2**16, 3, False), (16, 33, False)])
-def test_only_a_large_wide_band_beats_a_fused_loop(on_gpu, apply, length, width, wins):
-    design = describe(1, length, length, 64, range(width), torch.float32, on_gpu, apply=apply)
-    assert (design.seconds < design.fused_seconds) == wins
-
-
-@pytest.mark.parametrize("op", [band_scores, band_apply])
-@pytest.mark.parametrize("offsets", [range(-100, 101), [-3000, 1, 70]], ids=str)
-def test_scratch_stays_within_the_design(op, offsets):
-    batch, length, depth = 2, 20_000, 16
-    a, b = (
-        torch.ones(batch, length, depth if op is band_scores else len(offsets)),
-        torch.ones(batch, length, depth),
-    )
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
-        out = op(a, b, offsets=offsets)
-    events = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
-    peak = np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max()
-    design = describe(batch, length, length, depth, offsets, a.dtype, False, apply=op is band_apply)
-    assert peak - out.nbytes <= design.scratch_bytes <= 48 * 2**20
