@@ -85,7 +85,7 @@ def _scores_kernel(
     y += entry * y_entry + head * y_head
     out += entry * out_entry + head * out_head + top * out_row
     height = _count_below(queries, top, step, ROWS)
-    held = ()
+    held = ()  # type: tuple[Any, ...]
     for held_column in tl.static_range(0, min(DEPTH, HELD_DEPTH), COLUMNS):
         held += (_load_queries(x, t < height, x_column, held_column + d, DEPTH, PRECISION),)
 
