@@ -85,6 +85,12 @@ def negation(condition: Condition) -> Condition:
     return (any_of if isinstance(condition, AllOf) else all_of)(map(negation, condition.parts))
 
 
+def either(decides: Condition, then: Condition, otherwise: Condition) -> Condition:
+    if TRUE in (then, otherwise):
+        return any_of([decides, otherwise] if then == TRUE else [negation(decides), then])
+    return any_of([all_of([decides, then]), all_of([negation(decides), otherwise])])
+
+
 def conjuncts(condition: Condition) -> tuple[Condition, ...]:
     return condition.parts if isinstance(condition, AllOf) else (condition,)
 

@@ -155,6 +155,8 @@ class Index:
 
     def divmod(self, divisor: Size) -> tuple[Index, Index]:
         """Floor division by a positive size. Splits an axis where that keeps both results affine."""
+        if divisor == 1:
+            return self, Index()
         exact = {a: q for a, times in self.terms.items() if (q := quotient(times, divisor)) is not None}
         carried = _floor(self.constant, divisor)
         whole = Index(carried, exact)
@@ -213,6 +215,15 @@ def radix_axes(index: Index) -> tuple[Axis, ...] | None:
 def axes_in(indices: Iterable[Index]) -> tuple[Axis, ...]:
     """Every axis of these indices once, outermost first."""
     return tuple(dict.fromkeys(axis for index in indices for axis in radix_axes(index) or index.axes))
+
+
+def bind(loops: Iterable[Index], positions: Iterable[Index]) -> dict[Axis, Index]:
+    """What the axes of each loop are when that loop is at the given position."""
+    values: dict[Axis, Index] = {}
+    for loop, position in zip(loops, positions, strict=True):
+        axes = axes_in([loop])
+        values.update(zip(axes, unflatten(position, tuple(axis.size for axis in axes))))
+    return values
 
 
 def _split(axis: Axis, inner: Size | None) -> bool:

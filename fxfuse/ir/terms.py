@@ -41,7 +41,7 @@ class Element:
 
 @dataclass(frozen=True)
 class Number:
-    """A Python or symbolic scalar."""
+    """A Python number, a symbolic scalar of torch's, or a symbolic size."""
 
     value: Any
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,6 +29,19 @@ class Storage:
     values: list[Value] = field(default_factory=list)
     writes: list[Op] = field(default_factory=list)
     exposed_at: int | None = None
+
+    def is_exposed(self, time: int) -> bool:
+        """Whether other code may hold it just before the op at `time`."""
+        return self.exposed_at is not None and self.exposed_at < time
+
+    def uses(self) -> list[Op]:
+        """The ops that read its elements, once for each use. Taking a view is no use."""
+        readers = (op for value in self.values for op in value.readers)
+        return [op for op in readers if not op.is_view]
+
+    def last_write(self, before: int) -> Op | None:
+        place = bisect_left(self.writes, before, key=lambda write: write.time)
+        return self.writes[place - 1] if place else None
 
 
 @dataclass(eq=False, repr=False)
@@ -75,7 +89,6 @@ class Op:
     reads: list[Value] = field(default_factory=list)
     written: list[Value] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
-    removable: bool = False
 
     def __getitem__(self, name: str) -> Any:
         return self.args[name]
@@ -87,6 +100,12 @@ class Op:
     @property
     def result(self) -> Value:
         return (self.written or self.results)[0]
+
+    @property
+    def is_view(self) -> bool:
+        """Whether all that it does is give its argument, or views of it."""
+        aliases = (value.is_view or value.op is not self for value in self.results)
+        return bool(self.name and self.results) and not self.written and all(aliases)
 
     def __repr__(self) -> str:
         return f"{self.name or 'opaque'}@{self.node}"

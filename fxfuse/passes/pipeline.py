@@ -2,25 +2,70 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch.fx import GraphModule
 
+from fxfuse.errors import MemoryBudgetError
+from fxfuse.internals.fakes import fake_mode_of
+from fxfuse.internals.switches import current_mode, is_transformed
 from fxfuse.ir.findings import Findings
 from fxfuse.options import KINDS, Options
-from fxfuse.passes.shape_prop import EfficientShapeProp
+from fxfuse.passes.driver import Driver
+from fxfuse.passes.shape_prop import EfficientShapeProp, fake_of
+from fxfuse.passes.site import Rule
 
 AfterPass = Callable[[str, GraphModule], None]
 PASS_NAMES = ("shape_prop", *KINDS)
+RULES: dict[str, Rule] = {}
+_warned: set[str] = set()
 
 
 def run_passes(
     gm: GraphModule, example_inputs: Sequence[Any], options: Options, after_pass: AfterPass | None = None
 ) -> Findings:
     """Rewrites a Dynamo graph in place."""
-    EfficientShapeProp(gm).reuse()
+    drivers: list[Driver] = []
+    with _contained("shape_prop"):
+        EfficientShapeProp(gm).reuse()
+        fake_mode = fake_mode_of([fake_of(node) for node in gm.graph.nodes])
+        if fake_mode and not is_transformed(gm.graph):
+            driver = Driver(gm, fake_mode, current_mode(), is_guarded=True)
+            drivers = [driver, *(body for body in driver.bodies() if not is_transformed(body.module.graph))]
+    return run_rules(gm, drivers, options, after_pass)
+
+
+def run_rules(
+    gm: GraphModule, drivers: list[Driver], options: Options, after_pass: AfterPass | None
+) -> Findings:
+    """`drivers` are those of the graph and of its bodies."""
+    findings = Findings()
     for name in PASS_NAMES:
+        for driver in drivers if name in RULES and name not in options.disable else ():
+            with _contained(name):
+                found = driver.run(name, RULES[name], options)
+                findings.rewrites += found.rewrites
+                findings.declined += found.declined
         if after_pass:
             after_pass(name, gm)
-    return Findings()
+    return findings
+
+
+@contextmanager
+def _contained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, MemoryBudgetError) or os.environ.get("FXFUSE_STRICT") == "1":
+            raise
+        if name not in _warned:
+            _warned.add(name)
+            warnings.warn(
+                f"fxfuse's {name} pass failed and left the graph as it was: {error!r}. "
+                "Set FXFUSE_STRICT=1 to raise instead.",
+                stacklevel=1,
+            )

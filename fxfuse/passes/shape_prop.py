@@ -32,13 +32,22 @@ def fake_of(node: Node) -> Any:
 
 def annotate(node: Node, fake: Any) -> None:
     node.meta[_FAKE] = fake
-    if any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(fake)):
+    if isinstance(fake, torch.Tensor):
+        node.meta["tensor_meta"] = _metadata(fake)
+    elif any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(fake)):
         node.meta["tensor_meta"] = tree_map_only(torch.Tensor, _metadata, fake)
+
+
+def annotate_new(node: Node, fake: Any) -> None:
+    """Inductor's cache and DDP's splitter expect Dynamo's annotation on every node."""
+    annotate(node, fake)
+    node.meta[_DYNAMO_FAKE] = fake
 
 
 def forget_fakes(module: GraphModule) -> None:
     for node in module.graph.nodes:
         node.meta.pop(_FAKE, None)
+        node.meta.pop(_DYNAMO_FAKE, None)
 
 
 def _metadata(tensor: torch.Tensor) -> Any:

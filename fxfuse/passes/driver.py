@@ -1,0 +1,123 @@
+"""Runs one rule over one graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import sympy
+from torch.fx import GraphModule, Node
+
+from fxfuse.internals.aten import is_higher_order
+from fxfuse.internals.fakes import FakeTensorMode
+from fxfuse.internals.symbols import Symbols
+from fxfuse.ir.findings import Declined, Findings, Rewrite
+from fxfuse.ir.values import Mode
+from fxfuse.options import Options
+from fxfuse.passes.edit.editor import Editor
+from fxfuse.passes.flow.flow import Flow
+from fxfuse.passes.flow.recording import Recordings
+from fxfuse.passes.flow.targets import name_of
+from fxfuse.passes.lift.facts import DependsOnData
+from fxfuse.passes.shape_prop import EfficientShapeProp
+from fxfuse.passes.site import Decline, Proposal, Rule, Site, Sweep
+from fxfuse.passes.source import source_of
+
+_PINNED = "the proof holds for these sizes only, so other sizes compile again"
+
+
+class Driver:
+    """Holds what the passes know of one graph whose nodes have their fakes."""
+
+    def __init__(self, module: GraphModule, fake_mode: FakeTensorMode, mode: Mode, is_guarded: bool) -> None:
+        self.module, self.symbols = module, Symbols(fake_mode.shape_env)
+        self.assumed: list[sympy.Basic] = []
+        self._recordings, self._mode, self._is_guarded = Recordings(module, fake_mode), mode, is_guarded
+
+    @cached_property
+    def flow(self) -> Flow:
+        return Flow(self._recordings, self._mode)
+
+    def bodies(self) -> Iterator[Driver]:
+        """Those of checkpoints, `cond` and `autograd.Function`, at any depth. For Dynamo's graphs."""
+        seen = set()
+        for node in self.module.graph.nodes:
+            names = [str(given.target) for given in node.all_input_nodes if given.op == "get_attr"]
+            if not is_higher_order(node.target) or seen.issuperset(names):
+                continue
+            seen.update(names)
+            mode = self.flow.modes[node]
+            if mode.autocast and name_of(node) == "autograd_function_apply":
+                names = names[:1]  # the backward was traced under autocast, but will not run under it
+            for body in (getattr(self.module, name, None) for name in names):
+                if isinstance(body, GraphModule):
+                    EfficientShapeProp(body).reuse()
+                    driver = Driver(body, self._recordings.fake_mode, mode, self._is_guarded)
+                    yield from (driver, *driver.bodies())
+
+    def run(self, kind: str, rule: Rule, options: Options) -> Findings:
+        """If it raises, the graph is as it was."""
+        editor, findings = Editor(self.flow, self._recordings, self.symbols), Findings()
+        sweep = Sweep(editor, self.symbols, options, self._is_guarded, set())
+        try:
+            for node in reversed(self.module.graph.nodes):
+                if (
+                    node in self.flow.times
+                    and editor.liveness.is_needed(node)
+                    and (site := Site.at(sweep, node))
+                ):
+                    self._try(kind, rule, site, findings)
+                editor.settle(node)
+        except BaseException:
+            editor.undo()
+            raise
+        if editor.has_edited:
+            editor.finish()
+            del self.flow
+            self._drop_needless(editor.copies)
+            self.module.graph.lint()
+            self.module.recompile()
+        return Findings(findings.rewrites[::-1], list(dict.fromkeys(reversed(findings.declined))))
+
+    def _try(self, kind: str, rule: Rule, site: Site, findings: Findings) -> None:
+        try:
+            proposal = rule(site)
+            if proposal and not site.can_replace():
+                raise Decline("the result shares memory with a tensor that is used later", proposal.op)
+        except Decline as decline:
+            where = source_of(decline.op.node if decline.op else site.node)
+            findings.declined.append(Declined(kind, *where, decline.reason))
+            return
+        except DependsOnData:
+            return
+        if proposal:
+            for fact in site.facts.assumed:
+                self.symbols.guard(fact)
+            self.assumed += site.facts.assumed
+            site.sweep.editor.replace(proposal.root, site.node, proposal.build)
+            findings.rewrites.append(_record(kind, site, proposal))
+
+    def _drop_needless(self, copies: list[Node]) -> None:
+        """The write that a copy was taken against has often died with the old code."""
+        for copy in copies:
+            source = copy.all_input_nodes[0]
+            values, start = self.flow.values[copy] + self.flow.values[source], self.flow.times[copy].start
+            if all(self.flow.is_unchanged(value, start, len(self.flow.ops)) for value in values):
+                copy.replace_all_uses_with(source)
+                self.module.graph.erase_node(copy)
+        vars(self).pop("flow", None)
+
+
+def _record(kind: str, site: Site, proposal: Proposal) -> Rewrite:
+    before, after = proposal.before, proposal.after
+    return Rewrite(
+        kind,
+        *source_of(proposal.op.node if proposal.op else site.node),
+        proposal.summary,
+        proposal.implementation,
+        before.flops,
+        after.flops,
+        before.temporary_bytes,
+        after.temporary_bytes,
+        (*proposal.notes, *[_PINNED] * site.facts.pins_a_size),
+    )

@@ -1,0 +1,1 @@
+"""Puts new code into a graph, and takes out what is then dead."""

@@ -1,0 +1,166 @@
+"""Edits a graph during one sweep from its end to its start. Until `finish`, all of it can be undone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fxfuse.internals.aten import call_again
+from fxfuse.internals.autograd import without_autocast
+from fxfuse.internals.fakes import faking, tree_map_only
+from fxfuse.internals.switches import autocast_switched_off
+from fxfuse.internals.symbols import Symbols
+from fxfuse.ir.index import axes_in
+from fxfuse.ir.terms import Element
+from fxfuse.ir.values import Value
+from fxfuse.passes.edit.emitter import Emitter
+from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.edit.layout import is_dense, laid_out_like, memory_order
+from fxfuse.passes.edit.liveness import Liveness
+from fxfuse.passes.edit.tracer import Tracer, nodes_added_before
+from fxfuse.passes.flow.flow import Flow
+from fxfuse.passes.flow.recording import Recordings, tensors_in
+from fxfuse.passes.flow.targets import name_of, reads_layout
+from fxfuse.passes.shape_prop import fake_of
+
+Build = Callable[[Emitter], Labeled | Tensor]
+
+
+class Editor:
+    def __init__(self, flow: Flow, recordings: Recordings, symbols: Symbols) -> None:
+        self.flow, self.liveness = flow, Liveness(flow, recordings)
+        self.has_edited = False
+        self.copies: list[Node] = []  # of values that the graph writes later
+        self._recordings, self._symbols = recordings, symbols
+        self._graph = recordings.module.graph
+        self._old_arguments: dict[Node, tuple[Any, Any]] = {}
+
+    def can_replace(self, value: Value, node: Node) -> bool:
+        """Whether, after `node`, the value's memory is reached through this value alone."""
+        end = self.flow.times[node].stop
+        if value.storage.is_exposed(end):
+            return False
+        for other in value.storage.values:
+            for holder in self._holders(other):
+                is_redirected = other is value and self.flow.value_of(holder) is value
+                if not is_redirected and self.liveness.element_users(holder):
+                    return False
+        if is_dense(value.fake, self._symbols):
+            return True
+        # A dense result in its place must not show.
+        later = [op for op in value.readers if op.time >= end]
+        return not value.escapes and not any(op.is_view or op.written for op in later)
+
+    def replace(self, root: Element, node: Node, build: Build) -> None:
+        """From `node` on, the root's value is what `build` gives. It runs just before `node`."""
+        with self.emitting(node, root.value.fake.device) as (emit, tracer):
+            result = build(emit)
+            if isinstance(result, Labeled):
+                result = emit.grouped(result, [axes_in([entry]) for entry in root.index])
+            assert result.dtype == root.dtype and result.ndim == root.value.ndim
+            new = tracer.node_of(laid_out_like(result, root.value.fake, self._symbols))
+        for holder in self._holders(root.value):
+            if self.flow.value_of(holder) is root.value:
+                self.redirect(holder, new)
+        self.liveness.read_later.discard(root.value.storage)
+
+    @contextmanager
+    def emitting(self, node: Node, device: torch.device) -> Iterator[tuple[Emitter, Tracer]]:
+        """PyTorch code in the block becomes nodes just before `node`, with autocast off."""
+        self.has_edited = True
+        mode, tracer = self.flow.modes[node], Tracer(self._graph)
+        emit = Emitter(self._symbols, partial(self._tensor, tracer, node))
+        switched = (
+            autocast_switched_off(self._graph, device) if mode.autocast_dtype(device) else nullcontext()
+        )
+        copies = len(self.copies)
+        with (
+            nodes_added_before(node) as added,
+            switched,
+            faking(self._recordings.fake_mode),
+            torch.set_grad_enabled(mode.grad),
+            without_autocast(),
+            tracer,
+        ):
+            yield emit, tracer
+        for new in (*self.copies[copies:], *added):
+            if fake_of(new) is not None or new.all_input_nodes:  # now, while its arguments are as traced
+                self._recordings.add(new, mode._replace(autocast=frozenset()))
+
+    def redirect(self, old: Node, new: Node) -> None:
+        """Among the nodes that are settled, which are those after the current one."""
+        for user in self.liveness.users(old):
+            self._old_arguments.setdefault(user, (user.args, user.kwargs))
+            user.replace_input_with(old, new)
+
+    def settle(self, node: Node) -> None:
+        """Marks the node live or dead. Readers of a dead tensor's metadata get an empty stand-in."""
+        liveness = self.liveness
+        if liveness.is_needed(node) or (liveness.users(node) and not self._stand_in(node)):
+            liveness.keep(node)
+        else:
+            liveness.dead[node] = None
+
+    def finish(self) -> None:
+        for node in self.liveness.dead if self.has_edited else ():
+            self._graph.erase_node(node)
+
+    def undo(self) -> None:
+        for node, (args, kwargs) in self._old_arguments.items():
+            node.args, node.kwargs = args, kwargs
+        for node in reversed(self._graph.nodes):
+            if node not in self.flow.times:
+                self._graph.erase_node(node)
+
+    def _holders(self, value: Value) -> list[Node]:
+        """The nodes up to the current one that give this value."""
+        settled = self.liveness
+        return [
+            node for node in self.flow.holders[value] if node not in settled.live and node not in settled.dead
+        ]
+
+    def _tensor(self, tracer: Tracer, reader: Node, value: Value, time: int) -> Tensor:
+        if value.node is None or value.node is reader and value.op in self.flow.ops_of(reader):
+            return self._made_again(tracer, reader, value, time)
+        tensor, now = tracer.bind(value.fake, value.node), self.flow.times[reader].start
+        is_current = self.flow.is_unchanged(value, min(time, now), now)
+        may_be_saved = self.flow.modes[reader].grad and any(
+            write.time >= now for write in value.storage.writes
+        )
+        if is_current and not may_be_saved:
+            return tensor
+        with self._graph.inserting_before(reader if is_current else self.flow.ops[time].node):
+            copy = tensor.clone()
+        self.copies.append(tracer.node_of(copy))
+        return copy
+
+    def _made_again(self, tracer: Tracer, reader: Node, value: Value, time: int) -> Tensor:
+        """A value that exists only inside a node of several calls."""
+        op = value.op
+        assert op is not None and op.name
+        read = partial(self._tensor, tracer, reader, time=time if value.is_view else op.time)
+        return tensors_in(call_again(op.target, tree_map_only(Value, read, op.args)))[value.slot]
+
+    def _stand_in(self, node: Node) -> bool:
+        value, users = self.flow.value_of(node), self.liveness.users(node)
+        if not self.has_edited or value is None or any(self._symbols.example(s) is None for s in value.shape):
+            return False
+        fake = value.fake
+        is_contiguous = memory_order(fake, self._symbols) == list(range(fake.ndim))
+        needs_strides = any(
+            reads_layout(u) or (name_of(u).endswith("_like") and not is_contiguous) for u in users
+        )
+        with self.emitting(node, fake.device) as (emit, tracer):
+            shape = [emit.size(size) for size in value.shape]
+            if needs_strides:
+                empty = torch.empty_strided(shape, list(fake.stride()), dtype=fake.dtype, device=fake.device)
+            else:
+                empty = torch.empty([], dtype=fake.dtype, device=fake.device).expand(shape)
+        self.redirect(node, tracer.node_of(empty))
+        return True

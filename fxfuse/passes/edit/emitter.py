@@ -1,0 +1,80 @@
+"""What a rewrite writes its new code with: ordinary PyTorch on the tensors that this hands out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fxfuse.internals.symbols import Symbols, size_of
+from fxfuse.ir.index import Axis, radix_axes
+from fxfuse.ir.sizes import Size, product
+from fxfuse.ir.terms import Element, Number
+from fxfuse.ir.values import Value
+from fxfuse.passes.edit.labeled import Labeled
+
+Groups = Sequence[Sequence[Axis]]
+
+
+class Emitter:
+    def __init__(self, symbols: Symbols, tensor_of: Callable[[Value, int], Tensor]) -> None:
+        self._symbols, self._tensor_of = symbols, tensor_of
+
+    def tensor(self, value: Value, time: int) -> Tensor:
+        """The whole value as it was at `time`. It is a copy if the graph writes it in the meantime."""
+        return self._tensor_of(value, time)
+
+    def size(self, size: Size) -> Any:
+        return self._symbols.scalar(size)
+
+    def number(self, number: Number) -> Any:
+        return self.size(number.value) if hasattr(number.value, "free_symbols") else number.value
+
+    def view(self, element: Element) -> Labeled:
+        """A plain element, for all values of its axes."""
+        tensor, axes = self.tensor(element.value, element.time), []
+        for entry, size in zip(element.index, element.value.shape):
+            parts = radix_axes(entry)
+            assert parts is not None, f"{element} is not plain"
+            count, dim = product(axis.size for axis in parts), len(axes)
+            if count != size:
+                stride = entry.terms[parts[-1]] if parts else 1
+                span = (count - 1) * stride + 1
+                tensor = tensor.narrow(dim, self.size(entry.constant), self.size(span))
+                tensor = (
+                    tensor
+                    if stride == 1
+                    else tensor[(*[slice(None)] * dim, slice(None, None, self.size(stride)))]
+                )
+            axes.append(parts)
+        return _without_repeats(self.ungrouped(tensor, axes))
+
+    def grouped(self, source: Element | Labeled, groups: Groups) -> Tensor:
+        """One dim for each group of axes. An axis that the source lacks is broadcast."""
+        labeled = self.view(source) if isinstance(source, Element) else source
+        axes = [axis for group in groups for axis in group]
+        tensor = labeled.aligned([axis for axis in axes if axis in labeled.axes])
+        if len(axes) > len(labeled.axes):
+            present = Labeled(tensor, tuple(axis for axis in axes if axis in labeled.axes))
+            tensor = present.aligned(axes).expand([self.size(axis.size) for axis in axes])
+        return self._reshaped(tensor, [product(axis.size for axis in group) for group in groups])
+
+    def ungrouped(self, tensor: Tensor, groups: Groups) -> Labeled:
+        """The inverse of `grouped`."""
+        axes = tuple(axis for group in groups for axis in group)
+        return Labeled(self._reshaped(tensor, [axis.size for axis in axes]), axes)
+
+    def _reshaped(self, tensor: Tensor, shape: list[Size]) -> Tensor:
+        same = list(map(size_of, tensor.shape)) == shape
+        return tensor if same else tensor.reshape([self.size(size) for size in shape])
+
+
+def _without_repeats(labeled: Labeled) -> Labeled:
+    tensor, axes = labeled.tensor, list(labeled.axes)
+    while (axis := next((axis for axis in axes if axes.count(axis) > 1), None)) is not None:
+        first = axes.index(axis)
+        second = axes.index(axis, first + 1)
+        tensor = tensor.diagonal(0, first, second)
+        axes = [*(other for dim, other in enumerate(axes) if dim not in (first, second)), axis]
+    return Labeled(tensor, tuple(axes))

@@ -1,0 +1,107 @@
+"""Looks through ops, as far as that cannot change a result or a gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fxfuse.ir.conditions import FALSE, Condition, all_of, in_range, is_zero
+from fxfuse.ir.index import Axis, Index, radix_axes, unflatten
+from fxfuse.ir.sizes import product
+from fxfuse.ir.terms import Element, Term
+from fxfuse.ir.values import Mode, Op, Value
+from fxfuse.passes.lift import arithmetic, assembly, products, views
+from fxfuse.passes.lift.facts import DependsOnData, Facts
+from fxfuse.passes.lift.step import RULES, Step
+
+__all__ = ["Reader", "arithmetic", "assembly", "products", "views"]  # importing them fills RULES
+
+
+def producer(value: Value, time: int) -> Op | None:
+    """The op that `Reader.define` would look through: a view's own op, or else the last to write."""
+    return value.op if value.is_view else value.storage.last_write(time) or value.op
+
+
+def whole(value: Value, time: int) -> Element:
+    """An element with a new axis for each dim."""
+    return Element(value, tuple(Index.over(size) for size in value.shape), time)
+
+
+class Reader:
+    """Serves one attempt at a match, whose new code would run in `mode`.
+
+    Autocast is no barrier: every term carries the dtype that it was computed in.
+    """
+
+    def __init__(self, mode: Mode, facts: Facts) -> None:
+        self.mode, self.facts = mode, facts
+        self.passed: set[Op] = set()
+
+    def define(self, element: Element) -> Term | None:
+        """The element in terms of the arguments of the op that made it, or None to take it as it is."""
+        value, op = element.value, producer(element.value, element.time)
+        if op is None or op.name not in RULES or not self.may_look_through(op, element):
+            return None
+        try:
+            if op.written and not value.is_view:
+                term = self._written(op, element)
+            else:
+                time = element.time if value.is_view else op.time
+                term = RULES[op.name](Step(op, value, element.index, time, self.facts))
+        except DependsOnData:
+            return None
+        if term is not None:
+            self.passed.add(op)
+        return term
+
+    def may_look_through(self, op: Op, element: Element) -> bool:
+        value = element.value
+        if not value.is_view and value.storage.is_exposed(element.time):
+            return False
+        is_empty = 0 in value.shape or (op.name not in assembly.JOINS and any(0 in x.shape for x in op.reads))
+        if is_empty or not self.mode.grad:
+            return not is_empty
+        if value.escapes and value.fake.requires_grad:  # the caller may hook it, or ask for its gradient
+            return False
+        return op.mode.grad or not any(x.dtype.is_floating_point or x.dtype.is_complex for x in op.reads)
+
+    def follow(self, element: Element) -> Element:
+        """The earliest element that this one is a copy of."""
+        while isinstance(earlier := self.define(element), Element):
+            element = earlier
+        return element
+
+    def _written(self, write: Op, element: Element) -> Term | None:
+        """`element` is of a whole storage, of which `write` changed a part."""
+        target, before = write.written[0], replace(element, time=write.time)
+        own = region = whole(target, write.time)
+        while region.value.is_view:
+            earlier = self.define(region)
+            if not isinstance(earlier, Element):
+                return None
+            region = earlier
+        inverse = None if len(write.written) > 1 else _inverse(region, element.index)
+        if inverse is None or not set(own.axes) <= set(inverse[1]):
+            return None
+        inside, values = inverse
+        if inside == FALSE:
+            return before
+        term = RULES[write.name](Step(write, target, own.substitute(values).index, write.time, self.facts))
+        return None if term is None else assembly.choice(inside, term, before)
+
+
+def _inverse(region: Element, index: Sequence[Index]) -> tuple[Condition, dict[Axis, Index]] | None:
+    """When `index` lies in the region, and what the region's axes then are."""
+    conditions: list[Condition] = []
+    values: dict[Axis, Index] = {}
+    for entry, wanted, size in zip(region.index, index, region.value.shape):
+        axes = radix_axes(entry)
+        if axes is None:
+            return None
+        sizes = tuple(axis.size for axis in axes)
+        position, between = (wanted - entry.constant).divmod(entry.terms[axes[-1]] if axes else 1)
+        if product(sizes) != size:
+            conditions += [is_zero(between), in_range(position, product(sizes))]
+        for axis, part in zip(axes, unflatten(position, sizes)):
+            conditions.append(is_zero(values.setdefault(axis, part) - part))
+    return all_of(conditions), values

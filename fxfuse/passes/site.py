@@ -1,0 +1,137 @@
+"""What a rewrite is given at each node, and what it may answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch.fx import Node
+
+from fxfuse.internals.symbols import Symbols
+from fxfuse.ir.index import Axis
+from fxfuse.ir.sizes import product
+from fxfuse.ir.terms import Element
+from fxfuse.ir.values import Op, Value
+from fxfuse.options import Options
+from fxfuse.passes.edit.editor import Build, Editor
+from fxfuse.passes.flow.targets import is_setitem
+from fxfuse.passes.lift.facts import Facts
+from fxfuse.passes.lift.reader import Reader, whole
+from fxfuse.planner.cost import Cost
+from fxfuse.planner.machine import Machine, machine_for
+
+
+class Decline(Exception):
+    """A near miss. The reason goes into the report, with the line of `op` or else of the site."""
+
+    def __init__(self, reason: str, op: Op | None = None) -> None:
+        self.reason, self.op = reason, op
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """New code for the site's value. `build` gives it labeled by the root's axes, or in the value's shape."""
+
+    root: Element
+    build: Build
+    summary: str
+    implementation: str
+    before: Cost
+    after: Cost
+    op: Op | None = None  # whose line the report gives, if not the site's
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What all sites of one pass over one graph share."""
+
+    editor: Editor
+    symbols: Symbols
+    options: Options
+    is_guarded: bool  # Dynamo will check strides and `requires_grad` on every call
+    considered: set[Op]  # a rewrite adds those that it need not be offered again
+
+
+class Site:
+    """A node that is still needed. Sites come from the end of the graph to its start."""
+
+    def __init__(self, sweep: Sweep, node: Node, value: Value) -> None:
+        self.sweep, self.node, self.value = sweep, node, value
+        self.flow, self.options = sweep.editor.flow, sweep.options
+        self.ops, self.mode = self.flow.ops_of(node), self.flow.modes[node]
+        self.facts = Facts(sweep.symbols)
+        self.reader = Reader(self.mode, self.facts)
+
+    @staticmethod
+    def at(sweep: Sweep, node: Node) -> Site | None:
+        """Its value is the node's result, or the tensor that a slice assignment changes."""
+        flow = sweep.editor.flow
+        value = flow.value_of(node.args[0] if is_setitem(node) else node)
+        ops = flow.ops_of(node) if value else []
+        return Site(sweep, node, value) if value and ops and not sweep.considered.issuperset(ops) else None
+
+    @cached_property
+    def machine(self) -> Machine:
+        fuses = self.sweep.is_guarded and self.options.lower == "inductor"
+        return machine_for(self.value.fake.device, self.options.target, fuses)
+
+    def root(self) -> Element:
+        """The value just after the node, over new axes."""
+        return whole(self.value, self.flow.times[self.node].stop)
+
+    def can_replace(self) -> bool:
+        return self.sweep.editor.can_replace(self.value, self.node)
+
+    def count(self, axes: Iterable[Axis]) -> int:
+        """How many points the axes span in the example."""
+        return self.facts.example(product(axis.size for axis in axes))
+
+    def needs_grad(self, value: Value) -> bool:
+        """In the example. Unless the sweep is guarded, a later call may differ."""
+        sources = [value, *(read for write in value.storage.writes for read in write.reads)]
+        return self.mode.grad and any(source.fake.requires_grad for source in sources)
+
+    def is_current(self, element: Element) -> bool:
+        """Whether new code can read the element with no copy taken beforehand."""
+        now = self.flow.times[self.node].start
+        return self.flow.is_unchanged(element.value, min(element.time, now), now)
+
+    def other_reader(self, value: Value) -> Op | None:
+        """An op that would keep the value alive, besides those that the reader has looked through."""
+        dead, end = self.sweep.editor.liveness.dead, self.flow.times[self.node].stop
+        pending, seen = [value.storage], {value.storage}
+        while pending:
+            storage = pending.pop()
+            for op in storage.uses():
+                is_redirected = storage is self.value.storage and op.time >= end
+                if op.node is self.node or op.node in dead or is_redirected:
+                    continue
+                if op not in self.reader.passed:
+                    return op
+                fed = {result.storage for result in (*op.results, *op.written)} - seen
+                pending += fed
+                seen |= fed
+        return None
+
+    def gains(self, before: Cost, after: Cost) -> bool:
+        budget = self.options.memory_budget
+        meets_budget = budget is not None and after.scratch_bytes <= budget < before.scratch_bytes
+        return self.options.force or meets_budget or after.beats(before)
+
+    def require_gain(self, before: Cost, after: Cost) -> None:
+        if not self.gains(before, after):
+            times = f"{after.seconds * 1e3:.2g} ms against {before.seconds * 1e3:.2g} ms as written"
+            raise Decline(f"no clear gain at these sizes: an estimated {times}")
+
+
+Rule = Callable[[Site], Proposal | None]
+
+
+def describe(op: Op) -> str:
+    """An op, as a reason names it."""
+    if op.node.op == "output":
+        return "the caller"
+    target = op.node.target
+    return op.name or (target if isinstance(target, str) else getattr(target, "__name__", "other code"))

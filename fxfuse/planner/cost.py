@@ -1,0 +1,69 @@
+"""What matmuls and loops over memory cost, and when one cost beats another."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from fxfuse.planner.machine import Machine
+
+_REUSED_BYTES = 32 * 2**20  # glibc maps a larger block afresh each time
+_LEAST_GAIN, _LEAST_GAIN_SECONDS = 0.2, 20e-6  # a smaller one is within the model's error
+_MEMORY_WORTH_SAVING = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Cost:
+    """`flops` and `temporary_bytes` are the forward's; `seconds` and `scratch_bytes` include any backward."""
+
+    seconds: float = 0.0
+    flops: int = 0
+    temporary_bytes: int = 0  # all that is stored besides the result
+    scratch_bytes: int = 0  # the most of it at one time
+
+    def __add__(self, other: Cost) -> Cost:
+        """One after the other."""
+        return Cost(
+            self.seconds + other.seconds,
+            self.flops + other.flops,
+            self.temporary_bytes + other.temporary_bytes,
+            max(self.scratch_bytes, other.scratch_bytes),
+        )
+
+    def with_gradients(self, count: int) -> Cost:
+        """Each gradient of a product is a product of the same size."""
+        return replace(self, seconds=self.seconds * (1 + count))
+
+    def beats(self, other: Cost) -> bool:
+        gain = other.seconds - self.seconds
+        if gain >= max(_LEAST_GAIN * other.seconds, _LEAST_GAIN_SECONDS):
+            return True
+        return gain >= 0 and other.scratch_bytes >= max(2 * self.scratch_bytes, _MEMORY_WORTH_SAVING)
+
+
+def holding(size_bytes: int) -> Cost:
+    """A temporary, apart from the time that it takes."""
+    return Cost(temporary_bytes=size_bytes, scratch_bytes=size_bytes)
+
+
+def _allocation_seconds(machine: Machine, size_bytes: int) -> float:
+    return size_bytes / machine.fault_bandwidth if size_bytes >= _REUSED_BYTES else 0.0
+
+
+def loop_cost(machine: Machine, read_bytes: int, written_bytes: int, flops: int = 0) -> Cost:
+    """One pointwise or reducing kernel that writes a new tensor."""
+    busy = max((read_bytes + written_bytes) / machine.bandwidth, flops / machine.loop_flops)
+    return Cost(machine.launch_seconds + busy + _allocation_seconds(machine, written_bytes), flops)
+
+
+def matmul_cost(
+    machine: Machine, dtype: torch.dtype, batch: int, rows: int, columns: int, depth: int
+) -> Cost:
+    """`[batch, rows, depth] @ [batch, depth, columns]` into a new tensor."""
+    padded = 2 * batch * (rows + machine.tile) * (columns + machine.tile) * (depth + machine.tile)
+    written = batch * rows * columns * dtype.itemsize
+    moved = written + batch * depth * (rows + columns) * dtype.itemsize
+    busy = max(padded / machine.matmul_rate(dtype), moved / machine.bandwidth)
+    seconds = machine.launch_seconds + busy + _allocation_seconds(machine, written)
+    return Cost(seconds, 2 * batch * rows * columns * depth)
