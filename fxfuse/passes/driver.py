@@ -40,7 +40,7 @@ class Driver:
 
     def bodies(self) -> Iterator[Driver]:
         """Those of checkpoints, `cond` and `autograd.Function`, at any depth. For Dynamo's graphs."""
-        seen = set()
+        seen: set[str] = set()
         for node in self.module.graph.nodes:
             names = [str(given.target) for given in node.all_input_nodes if given.op == "get_attr"]
             if not is_higher_order(node.target) or seen.issuperset(names):

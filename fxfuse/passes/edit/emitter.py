@@ -33,7 +33,8 @@ class Emitter:
 
     def view(self, element: Element) -> Labeled:
         """A plain element, for all values of its axes."""
-        tensor, axes = self.tensor(element.value, element.time), []
+        tensor = self.tensor(element.value, element.time)
+        axes: list[tuple[Axis, ...]] = []
         for entry, size in zip(element.index, element.value.shape):
             parts = radix_axes(entry)
             assert parts is not None, f"{element} is not plain"

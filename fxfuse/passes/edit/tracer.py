@@ -20,7 +20,7 @@ from fxfuse.internals.symbols import SYMBOLIC, expression_of, proxy_for
 from fxfuse.passes.flow.recording import tensors_in
 from fxfuse.passes.shape_prop import annotate_new, fake_of
 
-_AS_OPERATOR = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
+_AS_OPERATOR: dict[str, Any] = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
 
 
 class Tracer(TorchFunctionMode):

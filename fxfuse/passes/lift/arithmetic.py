@@ -20,8 +20,8 @@ _SAME_AS = {
     "bitwise_or": "or", "bitwise_xor": "xor", "bitwise_not": "not",
 }  # fmt: skip
 _AS_NAMED = (
-    "mul", "neg", "abs", "remainder", "floor_divide", "maximum", "minimum", "lt", "le", "gt", "ge", "eq", "ne",
-    "and", "or", "xor", "logical_and", "logical_or", "logical_xor", "logical_not",
+    "mul", "neg", "abs", "remainder", "floor_divide", "maximum", "minimum", "lt", "le", "gt", "ge", "eq",
+    "ne", "and", "or", "xor", "logical_and", "logical_or", "logical_xor", "logical_not",
 )  # fmt: skip
 _DIVISIONS = {None: "div", "floor": "floor_divide", "trunc": "trunc_divide"}
 

@@ -73,7 +73,7 @@ def _permute(step: Step) -> Term | None:
     if step.source.fake.is_conj() != step.result.fake.is_conj():
         return None
     rank = step.source.ndim
-    probe = torch.empty_strided([1] * rank, range(1, rank + 1), device="meta")  # its strides name its dims
+    probe = torch.empty_strided([1] * rank, [*range(1, rank + 1)], device="meta")  # strides name the dims
     order = call_again(step.op.target, {**step.op.args, "self": probe}).stride()
     return step.at(step.source, (step.index[order.index(dim + 1)] for dim in range(rank)))
 
