@@ -84,14 +84,16 @@ def scale_segments(
     weights = _aligned(weights, values, dim, bounds.shape[0] - (lengths is None))
     arguments = (weights, bounds, lengths is not None, dim, divide, kernel_choice(kernels))
 
-    recorded = torch.is_grad_enabled() and (packed.requires_grad or weights.requires_grad)
-    if in_place and not recorded:
+    if not in_place:
+        out = registration.scale(values, *arguments)
+        return with_values(packed, out) if packed.is_nested else out
+    if not (torch.is_grad_enabled() and (packed.requires_grad or weights.requires_grad)):
         registration.scale_(values, *arguments)
         return packed
-    # Autograd cannot record a custom op that writes, and the weights' gradient needs the old values.
-    out = registration.scale(values.clone() if in_place and weights.requires_grad else values, *arguments)
-    out = with_values(packed, out) if packed.is_nested else out
-    return packed.copy_(out) if in_place else out
+    # Autograd cannot record a custom op that writes, nor `copy_` into a nested tensor.
+    if packed.is_nested:
+        return packed.mul_(with_values(packed, registration.scale(torch.ones_like(values), *arguments)))
+    return packed.copy_(registration.scale(packed.clone() if weights.requires_grad else packed, *arguments))
 
 
 def _check_operands(packed: Tensor, weights: Tensor, in_place: bool) -> None:

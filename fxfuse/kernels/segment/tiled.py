@@ -14,6 +14,7 @@ from fxfuse.kernels.segment import triton_kernels
 from fxfuse.kernels.segment.matrices import as_matrices
 
 TILE_ELEMENTS = 4096
+STEPS_PER_TILE = 8
 
 
 class Tile(NamedTuple):
@@ -54,7 +55,7 @@ def scale_and_sum(
     sum_columns = total.stride(-1) == 0
     width = triton.cdiv(column_count, tile.columns) if sum_columns else column_count
     sums = total.new_zeros(*batch, len(offsets) - 1, width)
-    carries = total.new_empty(*batch, triton.cdiv(row_count, tile.rows), width)
+    carries = total.new_zeros(*batch, triton.cdiv(row_count, tile.rows), width)
     scaling = {"weights": weights, "out": outs[0], "divide": divide} if outs else {}
     summing = {"factor": packed, "sums": sums, "carries": carries, "sum_columns": sum_columns}
     _launch(grad, tile, offsets, offset_scale, **scaling, **summing)
@@ -63,7 +64,7 @@ def scale_and_sum(
     row_scale = 1
     while carries.shape[-2] > 1:
         terms, row_scale, tile = carries, row_scale * tile.rows, _tile_of(carries)
-        carries = total.new_empty(*batch, triton.cdiv(terms.shape[-2], tile.rows), width)
+        carries = total.new_zeros(*batch, triton.cdiv(terms.shape[-2], tile.rows), width)
         _launch(terms, tile, offsets, offset_scale, row_scale, sums=sums, carries=carries)
 
     distinct = total[tuple(slice(None if stride else 1) for stride in total.stride())]
@@ -108,6 +109,7 @@ def _launch(
         DIVIDE=divide,
         SUM_COLUMNS=sum_columns,
         ROWS=tile.rows,
+        STEP_ROWS=tile.rows // STEPS_PER_TILE,
         COLUMNS=tile.columns,
-        num_warps=8,
+        num_warps=4,
     )

@@ -10,8 +10,6 @@ scales by which segment `s` starts at the first row with `row * row_scale >= off
 import triton
 import triton.language as tl
 
-FEW_SEGMENTS = tl.constexpr(4)  # in one tile; up to here a masked sum for each is cheaper than a scan
-
 
 @triton.jit(do_not_specialize=["count", "size"])
 def check_partition(
@@ -51,12 +49,13 @@ def scale_and_sum(
     DIVIDE: tl.constexpr,
     SUM_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
+    STEP_ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
     """Scales `source` by `weights` into `out`, and sums `source * factor` by segment; both are optional.
 
-    A tile's share of its first segment goes to `carries`, unless no other tile is above or below it. Its
-    other shares are added to `sums`, of which no element therefore has two writers.
+    A tile adds its share of its first segment to its own row of `carries`, unless no other tile is above or
+    below it. It adds its other shares to `sums`, of which no element therefore has two writers.
     """
     partition = (offsets, offset_scale, row_scale)
     column_tiles = tl.cdiv(column_count, COLUMNS)
@@ -65,39 +64,49 @@ def scale_and_sum(
     batch = (strip // row_tiles, batch_shape)
     row_tile = (strip % row_tiles).to(tl.int64)
     column_tile = (tl.program_id(0) % column_tiles).to(tl.int64)
-    row = row_tile * ROWS + tl.arange(0, ROWS)[:, None]
-    last_row = tl.minimum((row_tile + 1) * ROWS, row_count) - 1
+    start = row_tile * ROWS
+    stop = tl.minimum(start + ROWS, row_count)
     column = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     in_columns = column < column_count if COLUMNS > 1 else tl.full((1, 1), 1, tl.int1)
 
-    # Whole tiles get their own code: a mask on the rows keeps accesses along them from being wide.
-    for CUT_SHORT in tl.static_range(2):
-        if ((row_tile + 1) * ROWS > row_count).to(tl.int32) == CUT_SHORT:
-            inside = in_columns & (row <= last_row) if CUT_SHORT else in_columns
-            # The loads come first, to be in flight during the search.
-            values = tl.load(_at(source, batch, row, column), inside, other=0).to(tl.float32)
-            terms = values
-            if factor is not None:
-                terms *= tl.load(_at(factor, batch, row, column), inside, other=0).to(tl.float32)
-            first, last = _segments_between(partition, count, row_tile * ROWS, last_row)
+    # Loaded before the search to hide its latency; if the tile is not uniform, this only warms the cache.
+    whole = stop == start + ROWS
+    rows = start + tl.arange(0, ROWS)[:, None]
+    values = _load(source, batch, rows, column, whole & in_columns)
+    factors = _load(factor, batch, rows, column, whole & in_columns)
+    first, last = _segments_between(partition, count, start, stop - 1)
+    if sums is not None:
+        slot = (column_tile + tl.zeros((1, 1), tl.int64)) if SUM_COLUMNS else column
+        in_slots = tl.full((1, 1), 1, tl.int1) if SUM_COLUMNS else in_columns
+        carry = (_at(carries, batch, row_tile, slot), tl.where(row_tiles > 1, first, -1))
 
+    if whole & (first == last):
+        if out is not None:
+            weight = _load(weights, batch, first, column, in_columns)
+            tl.store(_at(out, batch, rows, column), _scaled(values, weight, DIVIDE), in_columns)
+        if sums is not None:
+            share = tl.sum(_terms(values, factors, SUM_COLUMNS), 0, keep_dims=True)
+            _deposit(share, first, _at(sums, batch, first, slot), carry, in_slots)
+    else:
+        # Searching for each row takes many registers, so a few rows at a time.
+        while start < stop:
+            row = start + tl.arange(0, STEP_ROWS)[:, None]
+            inside = (row < stop) & in_columns
+            some_values = _load(source, batch, row, column, inside)
+            some_factors = _load(factor, batch, row, column, inside)
+            segment = _search(partition, row, first + tl.zeros(row.shape, tl.int32), last - first + 1)
+            start = tl.minimum(start + STEP_ROWS, stop)
             if out is not None:
-                if first == last:
-                    weight = tl.load(_at(weights, batch, first, column), in_columns)
-                    tl.store(_at(out, batch, row, column), _scaled(values, weight, DIVIDE), inside)
-                else:
-                    segment = _segment_of_each(partition, row, first, last)
-                    gathered = tl.load(_at(weights, batch, segment, column), in_columns)
-                    tl.store(_at(out, batch, row, column), _scaled(values, gathered, DIVIDE), inside)
+                gathered = _load(weights, batch, segment, column, in_columns)
+                tl.store(_at(out, batch, row, column), _scaled(some_values, gathered, DIVIDE), inside)
             if sums is not None:
-                if SUM_COLUMNS:
-                    by_row = tl.sum(terms, 1, keep_dims=True)
-                    place = (batch, column_tile + tl.zeros((1, 1), tl.int64), tl.full((1, 1), 1, tl.int1))
-                else:
-                    by_row = terms
-                    place = (batch, column, in_columns)
-                carry = (carries, row_tile, tl.where(row_tiles > 1, first, -1))
-                _sum_segments(by_row, partition, row, last_row, first, last, sums, carry, place)
+                terms = _terms(some_values, some_factors, SUM_COLUMNS)
+                _, running = tl.associative_scan(
+                    (tl.broadcast_to(segment, terms.shape), terms), 0, _add_if_same
+                )
+                closes = (row == start - 1) | ((row < stop) & _has_started(partition, segment + 1, row + 1))
+                _deposit(running, segment, _at(sums, batch, segment, slot), carry, closes & in_slots)
+                tl.debug_barrier()  # another thread may add to the same sum in the next step
 
 
 @triton.jit
@@ -108,6 +117,16 @@ def _at(operand, batch, row, column):
         pointer += (index % shape[axis]).to(tl.int64) * strides[axis]
         index //= shape[axis]
     return pointer + row.to(tl.int64) * strides[len(shape)] + column * strides[len(shape) + 1]
+
+
+@triton.jit
+def _load(operand, batch, row, column, mask):
+    """An operand that was left out is all ones."""
+    if operand is None:
+        values = tl.full((1, 1), 1, tl.float32)
+    else:
+        values = tl.load(_at(operand, batch, row, column), mask, other=0)
+    return values
 
 
 @triton.jit
@@ -136,30 +155,15 @@ def _segments_between(partition, count, first_row, last_row):
 
 
 @triton.jit
-def _segment_of_each(partition, row, first, last):
-    return _search(partition, row, first + tl.zeros(row.shape, tl.int32), last - first + 1)
-
-
-@triton.jit
 def _scaled(values, weight, DIVIDE: tl.constexpr):
-    values, weight = tl.broadcast(values, weight.to(tl.float32))
+    values, weight = tl.broadcast(values.to(tl.float32), weight.to(tl.float32))
     return tl.div_rn(values, weight) if DIVIDE else values * weight
 
 
 @triton.jit
-def _sum_segments(terms, partition, row, last_row, first, last, sums, carry, place):
-    if last - first < FEW_SEGMENTS:
-        each = first
-        while each <= last:
-            member = _has_started(partition, each, row) & ~_has_started(partition, each + 1, row)
-            share = tl.sum(tl.where(member, terms, 0.0), 0, keep_dims=True)
-            _deposit(share, each, each >= 0, sums, carry, place)
-            each += 1
-    else:
-        segment = _segment_of_each(partition, row, first, last)
-        _, running = tl.associative_scan((tl.broadcast_to(segment, terms.shape), terms), 0, _add_if_same)
-        closes = (row == last_row) | ((row < last_row) & _has_started(partition, segment + 1, row + 1))
-        _deposit(running, segment, closes, sums, carry, place)
+def _terms(values, factors, SUM_COLUMNS: tl.constexpr):
+    terms = values.to(tl.float32) * factors.to(tl.float32)
+    return tl.sum(terms, 1, keep_dims=True) if SUM_COLUMNS else terms
 
 
 @triton.jit
@@ -168,11 +172,7 @@ def _add_if_same(segment_before, sum_before, segment, term):
 
 
 @triton.jit
-def _deposit(share, segment, complete, sums, carry, place):
-    batch, column, in_columns = place
-    carries, row_tile, carried = carry
-    to_carry = complete & (segment == carried) & in_columns
-    tl.store(_at(carries, batch, row_tile + segment * 0, column), share, to_carry)
-    to_sum = complete & (segment != carried) & in_columns
-    total = _at(sums, batch, segment, column)
-    tl.store(total, tl.load(total, to_sum) + share, to_sum)
+def _deposit(share, segment, segment_sum, carry, mask):
+    carried_sum, carried_segment = carry
+    total = tl.where(segment == carried_segment, carried_sum, segment_sum)
+    tl.store(total, tl.load(total, mask) + share, mask)

@@ -21,6 +21,7 @@ def kernels(request):
 def small_blocks(monkeypatch):
     """Lets small tensors span many blocks and tiles."""
     monkeypatch.setattr(tiled, "TILE_ELEMENTS", 128)
+    monkeypatch.setattr(tiled, "STEPS_PER_TILE", 2)
     monkeypatch.setattr(blocked, "CPU_BLOCK_ELEMENTS", 64)
     monkeypatch.setattr(blocked, "GPU_BLOCK_ELEMENTS", 64)
     monkeypatch.setattr(blocked, "LONG_SEGMENT_WEIGHTS", 16)
