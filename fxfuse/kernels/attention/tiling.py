@@ -10,7 +10,6 @@ from torch import Tensor
 from fxfuse.kernels.launch import gpu_of, tf32_allowed
 
 Stage = Literal["forward", "queries", "keys"]
-ROOMY_SHARED_BYTES = 160 * 1024
 
 
 class Tiling(NamedTuple):
@@ -22,25 +21,47 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# By the largest head size that each suits. A warp owns 16 rows, so that their sums stay within it.
-HALF_PRECISION: dict[Stage, dict[int, Tiling]] = {
-    "forward": {128: Tiling(128, 64, 8, 3), 256: Tiling(64, 32, 4, 2)},
+# By the largest head size that each suits: the largest tiles that spill no registers.
+HOPPER: dict[Stage, dict[int, Tiling]] = {
+    "forward": {128: Tiling(128, 64, 8, 3), 256: Tiling(64, 32, 8, 2)},
     "queries": {64: Tiling(128, 64, 8, 3), 128: Tiling(128, 32, 8, 3), 256: Tiling(32, 16, 8, 2)},
-    "keys": {64: Tiling(64, 64, 4, 3), 128: Tiling(64, 32, 4, 3), 256: Tiling(32, 16, 8, 2)},
+    "keys": {
+        64: Tiling(64, 64, 4, 3),
+        96: Tiling(64, 32, 4, 3),
+        128: Tiling(128, 32, 8, 3),
+        256: Tiling(32, 16, 8, 2),
+    },
 }
-SINGLE_PRECISION = {64: Tiling(32, 32, 4, 2), 128: Tiling(32, 16, 8, 2), 256: Tiling(16, 16, 8, 1)}
+OTHER_CARDS: dict[Stage, dict[int, Tiling]] = {  # these fit in 99 KiB of shared memory
+    "forward": {80: Tiling(128, 64, 8, 3), 128: Tiling(128, 32, 8, 3), 256: Tiling(32, 32, 8, 2)},
+    "queries": {64: Tiling(64, 32, 4, 3), 128: Tiling(64, 32, 8, 3), 256: Tiling(32, 16, 8, 2)},
+    "keys": {64: Tiling(64, 32, 4, 3), 128: Tiling(64, 32, 8, 3), 256: Tiling(32, 16, 8, 2)},
+}
+_FP32_GRADIENTS = {64: Tiling(32, 16, 4, 2), 128: Tiling(32, 16, 4, 2), 256: Tiling(16, 16, 8, 2)}
+FP32: dict[Stage, dict[int, Tiling]] = {
+    "forward": _FP32_GRADIENTS | {64: Tiling(32, 32, 4, 2)},
+    "queries": _FP32_GRADIENTS,
+    "keys": _FP32_GRADIENTS,
+}
+
+
+def on_hopper(x: Tensor) -> bool:
+    return gpu_of(x.device).capability == 90 and not torch.version.hip
 
 
 def tiling_for(stage: Stage, q: Tensor, v: Tensor, short: bool) -> Tiling:
     """`short` says that much of a tall tile would be idle."""
-    table = SINGLE_PRECISION if q.dtype == torch.float32 else HALF_PRECISION[stage]
+    table = FP32 if q.dtype == torch.float32 else HOPPER if on_hopper(q) else OTHER_CARDS
     depth = max(q.shape[3], v.shape[3])
-    tiling = next(tiling for largest, tiling in table.items() if depth <= largest)
-    if short and tiling.own > 64:
-        tiling = tiling._replace(own=64, warps=4)
-    if depth > 64 and gpu_of(q.device).shared_bytes < ROOMY_SHARED_BYTES:
-        tiling = tiling._replace(stages=min(tiling.stages, 2))
-    return tiling
+    tiling = next(tiling for largest, tiling in table[stage].items() if depth <= largest)
+    return tiling._replace(own=64, warps=4) if short and tiling.own > 64 and stage != "keys" else tiling
+
+
+def _precision(q: Tensor, v: Tensor) -> str:
+    """Three TF32 products are about as exact as one in fp32 and faster, where there are registers for them."""
+    if q.dtype != torch.float32 or torch.version.hip:
+        return "ieee"
+    return "tf32" if tf32_allowed() else "tf32x3" if max(q.shape[3], v.shape[3]) <= 64 else "ieee"
 
 
 def operand(x: Tensor) -> tuple[Tensor, int, int, int]:
@@ -56,14 +77,14 @@ def saved_for_gradients(grad: Tensor, out: Tensor, log_sum: Tensor) -> tuple[Any
 def common_arguments(q: Tensor, v: Tensor, scale: float, tiling: Tiling) -> dict[str, Any]:
     return {
         "heads": q.shape[1],
-        "group": q.shape[1] // v.shape[1],
+        "GROUP": q.shape[1] // v.shape[1],
         "queries": q.shape[2],
         "scale": float(scale),
         "DEPTH": q.shape[3],
         "VALUE_DEPTH": v.shape[3],
         "OWN": tiling.own,
         "STEP": tiling.step,
-        "PRECISION": "tf32" if q.dtype == torch.float32 and tf32_allowed() else "ieee",
+        "PRECISION": _precision(q, v),
         "num_warps": tiling.warps,
         "num_stages": tiling.stages,
     }

@@ -24,6 +24,12 @@ def own_block(blocks, heads):
 
 
 @triton.jit
+def query_head(key_head, turn, GROUP: tl.constexpr):
+    """The query heads that read a key head take turns."""
+    return key_head[0], key_head[1] * GROUP + turn % GROUP
+
+
+@triton.jit
 def line_of(head, heads, queries):
     return (head[0].to(tl.int64) * heads + head[1]) * queries
 
@@ -59,7 +65,7 @@ def finish_softmax(state, out, log_sum, head, line, rows, VALUE_DEPTH: tl.conste
 
 @triton.jit
 def _base_2_log_sum(log_sum, line, rows):
-    return tl.load(log_sum + line + rows[0], rows[1], other=INFINITY) * LOG2_E
+    return tl.load(log_sum + line + rows[0], rows[1], other=0) * LOG2_E
 
 
 @triton.jit

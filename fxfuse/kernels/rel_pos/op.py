@@ -14,6 +14,7 @@ from fxfuse.kernels.attention.arguments import as_operand, empty_results, four_a
 from fxfuse.kernels.attention.design import head_obstacle
 from fxfuse.kernels.attention.reference import differentiable_gradients
 from fxfuse.kernels.dispatch import kernel_choice, use_triton
+from fxfuse.kernels.memory import with_huge_pages
 from fxfuse.kernels.registry import custom_op
 from fxfuse.kernels.rel_pos import blocked
 from fxfuse.kernels.rel_pos.design import grid_obstacle
@@ -110,7 +111,7 @@ def _empty_scores(scores: Tensor, *_: Any) -> Tensor:
 
 @custom_op("rel_pos_bias")
 def _add_terms(scores: Tensor, rows: Tensor, columns: Tensor, kernels: str) -> Tensor:
-    out = _empty_scores(scores)
+    out = with_huge_pages(_empty_scores(scores))
     if scores.numel():
         path = _path(kernels, scores, grid_obstacle(columns.shape[-1]))
         path.add_terms(*map(four_axes, (scores, rows, columns, out)))

@@ -60,6 +60,7 @@ def _launch(kernel: Any, stage: Stage, operands: Sequence[Tensor], scale: float,
     height, width = rows.shape[3], columns.shape[3]
     tiling, across = _tiling(stage, operands)
     if stage == "keys":
+        operands = q, k, v, rows.float(), columns  # only loads of four bytes or more are fetched ahead
         blocks = k.shape[1] * cdiv(width, across) * cdiv(height, tiling.own // across)
     else:
         blocks = q.shape[1] * cdiv(q.shape[2], tiling.own)

@@ -73,10 +73,10 @@ def rel_pos_forward(
     height,
     width,
     heads,
-    group,
     queries,
     scale,
     ACROSS: tl.constexpr,
+    GROUP: tl.constexpr,
     DEPTH: tl.constexpr,
     VALUE_DEPTH: tl.constexpr,
     OWN: tl.constexpr,
@@ -84,7 +84,7 @@ def rel_pos_forward(
     PRECISION: tl.constexpr,
 ):
     block, head = flash.own_block(tl.cdiv(queries, OWN), heads)
-    own, key_head = _queries(block * OWN, queries, OWN), (head[0], head[1] // group)
+    own, key_head = _queries(block * OWN, queries, OWN), (head[0], head[1] // GROUP)
     query_tile = tiles.load(q, head, own, DEPTH)
     state = flash.start_softmax(OWN, VALUE_DEPTH)
     for left in range(0, width, ACROSS):
@@ -113,10 +113,10 @@ def rel_pos_query_gradients(
     height,
     width,
     heads,
-    group,
     queries,
     scale,
     ACROSS: tl.constexpr,
+    GROUP: tl.constexpr,
     DEPTH: tl.constexpr,
     VALUE_DEPTH: tl.constexpr,
     OWN: tl.constexpr,
@@ -126,7 +126,7 @@ def rel_pos_query_gradients(
     """With MANY_STRIPS, `grad_rows` starts as fp32 zeros. Only one thread ever adds to an element of it."""
     DOWN: tl.constexpr = STEP // ACROSS
     block, head = flash.own_block(tl.cdiv(queries, OWN), heads)
-    own, key_head = _queries(block * OWN, queries, OWN), (head[0], head[1] // group)
+    own, key_head = _queries(block * OWN, queries, OWN), (head[0], head[1] // GROUP)
     query_tile = tiles.load(q, head, own, DEPTH)
     state = flash.start_query_gradient(saved, head, flash.line_of(head, heads, queries), own, VALUE_DEPTH)
     total = tiles.zeros(OWN, DEPTH)
@@ -165,10 +165,10 @@ def rel_pos_key_gradients(
     height,
     width,
     heads,
-    group,
     queries,
     scale,
     ACROSS: tl.constexpr,
+    GROUP: tl.constexpr,
     DEPTH: tl.constexpr,
     VALUE_DEPTH: tl.constexpr,
     OWN: tl.constexpr,
@@ -176,23 +176,21 @@ def rel_pos_key_gradients(
     PRECISION: tl.constexpr,
 ):
     strips = tl.cdiv(width, ACROSS)
-    block, key_head = flash.own_block(strips * tl.cdiv(height, OWN // ACROSS), heads // group)
+    block, key_head = flash.own_block(strips * tl.cdiv(height, OWN // ACROSS), heads // GROUP)
     top, left = block // strips * (OWN // ACROSS), block % strips * ACROSS
     own = _patch(top, left, height, width, OWN, ACROSS)
     key_tile, values = tiles.load(k, key_head, own, DEPTH), tiles.load(v, key_head, own, VALUE_DEPTH)
     sums = (tiles.zeros(OWN, DEPTH), tiles.zeros(OWN, VALUE_DEPTH))
-    for member in range(group):
-        head = (key_head[0], key_head[1] * group + member)
-        line = flash.line_of(head, heads, queries)
-        for start in range(0, queries, STEP):
-            met = _queries(start, queries, STEP)
-            column_bias = _column_bias(columns, head, met, left, width, OWN, ACROSS)
-            bias, term = _with_rows(column_bias, rows, head, met, top, height, ACROSS)
-            query_tile = tiles.load(q, head, met, DEPTH)
-            logits = tiles.all_products(key_tile, query_tile, PRECISION) * (scale * LOG2_E)
-            logits += tl.trans(bias) + term[None, :]
-            sums = flash.key_gradient_step(
-                sums, logits, query_tile, values, saved, head, line, met, VALUE_DEPTH, PRECISION
-            )
+    for turn in range(tl.cdiv(queries, STEP) * GROUP):
+        head = flash.query_head(key_head, turn, GROUP)
+        met, line = _queries(turn // GROUP * STEP, queries, STEP), flash.line_of(head, heads, queries)
+        column_bias = _column_bias(columns, head, met, left, width, OWN, ACROSS)
+        bias, term = _with_rows(column_bias, rows, head, met, top, height, ACROSS)
+        query_tile = tiles.load(q, head, met, DEPTH)
+        logits = tiles.all_products(key_tile, query_tile, PRECISION) * (scale * LOG2_E)
+        logits += tl.trans(bias) + term[None, :]
+        sums = flash.key_gradient_step(
+            sums, logits, query_tile, values, saved, head, line, met, VALUE_DEPTH, PRECISION
+        )
     tiles.store(grad_k, key_head, own, sums[0], scale, DEPTH)
     tiles.store(grad_v, key_head, own, sums[1], 1.0, VALUE_DEPTH)

@@ -132,8 +132,10 @@ def _forward(
     window = Window.of(q.shape[2], k.shape[2], left, right, dilation, shift, _padding_as_rows(padding))
     scale = scale_or_default(scale, q)
     if prefers_torch_flash(window, q.shape[3], v.shape[3], q.dtype, kernels) and cuda_flash_serves(q, k, v):
-        flash_out, flash_log_sum = cuda_flash(q, k, v, *window.reach_from_the_end, scale)
-        return flash_out.contiguous().view(out.shape), flash_log_sum.contiguous().view(log_sum.shape)
+        found = cuda_flash(q, k, v, *window.reach_from_the_end, scale)
+        # Detached, since autograd would not let the caller write to a view.
+        out, log_sum = (x.contiguous().view(like.shape).detach() for x, like in zip(found, results))
+        return out, log_sum
     out, log_sum = four_axes(out), four_axes(log_sum)
     _path(kernels, q, v).forward(operands, window, scale, out, log_sum)
     if rows := blind_rows.find(blind, window, log_sum):

@@ -5,15 +5,32 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from triton import cdiv
 
-from fxfuse.kernels.attention.tiling import Stage, common_arguments, operand, saved_for_gradients, tiling_for
+from fxfuse.kernels.attention.tiling import (
+    Stage,
+    common_arguments,
+    on_hopper,
+    operand,
+    saved_for_gradients,
+    tiling_for,
+)
 from fxfuse.kernels.launch import launch
 from fxfuse.kernels.window_attention import triton_kernels
 from fxfuse.kernels.window_attention.window import Window
 
 NARROW_WINDOW = 256
+
+
+def _padding_terms(padding: Tensor | None) -> tuple[Tensor | None, int, int]:
+    """0 or -inf in fp32, since only loads of four bytes or more are fetched ahead."""
+    if padding is None:
+        return None, 0, 0
+    distinct = padding[tuple(slice(None) if stride else slice(1) for stride in padding.stride()[:2])]
+    terms = distinct.to(torch.float32, memory_format=torch.contiguous_format).log_()
+    return operand(terms.expand(padding.shape))[:3]
 
 
 def _launch(
@@ -23,21 +40,29 @@ def _launch(
     tiling = tiling_for(stage, q, v, short=window.width < NARROW_WINDOW)
     batch, heads, length, _ = (k if stage == "keys" else q).shape
     blocks = min(window.dilation, length) * cdiv(cdiv(length, window.dilation), tiling.own)
-    padding = window.padding
-    if padding is not None and padding.stride(2) != 1:
-        padding = padding.contiguous()
+    settings = common_arguments(q, v, scale, tiling)
+    if (
+        stage == "forward"
+        and on_hopper(q)
+        and window.padding is None
+        and q.shape[3] == v.shape[3] == 64
+        and tiling.own == 128
+    ):
+        settings["maxnreg"] = (
+            128  # it then fits a multiprocessor twice, and one's softmax hides the other's dots
+        )
     launch(
         kernel,
         batch * heads * blocks,
         q.device,
         *map(operand, operands),
         *tensors,
-        *((None, 0, 0) if padding is None else operand(padding)[:3]),
+        *_padding_terms(window.padding),
         first=window.first,
         width=window.width,
         dilation=window.dilation,
         keys=window.keys,
-        **common_arguments(q, v, scale, tiling),
+        **settings,
     )
 
 

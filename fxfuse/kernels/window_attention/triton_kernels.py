@@ -1,7 +1,8 @@
 """The Triton kernels. A program owns OWN queries or keys, and walks the other side's reach STEP at a time.
 
 Positions that are equal modulo the dilation form a strand, and one strand of queries meets one of keys in an
-undilated window. Position p meets `p + first + dilation * w` for w below `width`.
+undilated window. Position p meets `p + first + dilation * w` for w below `width`. `padding` holds what to
+add to the logits of each key.
 """
 
 # ruff: noqa: ANN001, ANN201, ANN202
@@ -43,21 +44,22 @@ def _rows(strand, start, SIZE: tl.constexpr):
 
 @triton.jit
 def _padding_term(padding, batch_stride, head_stride, head, keys):
-    visible = tl.load(
-        tiles.row_starts((padding, batch_stride, head_stride, 1), head, keys, 1), keys[1], other=0
-    )
-    return tl.where(visible, 0.0, -INFINITY)
+    return tl.load(tiles.row_starts((padding, batch_stride, head_stride, 1), head, keys, 1), keys[1], other=0)
 
 
 @triton.jit
 def _in_window(logits, start, low, width, strand):
     """Masks a tile, but only if it lies on an edge. The first row's window starts at `low`."""
     stop = tl.minimum(low + width, strand[2])
-    if (start < low + logits.shape[0] - 1) | (start + logits.shape[1] > stop):
-        along = start + tl.arange(0, logits.shape[1])[None, :]
+    on_edge = (start < low + logits.shape[0] - 1) | (start + logits.shape[1] > stop)
+    masked = logits
+    if on_edge:
         lows = low + tl.arange(0, logits.shape[0])[:, None]
-        logits = tl.where((along >= lows) & (along < tl.minimum(lows + width, strand[2])), logits, -INFINITY)
-    return logits
+        counts = tl.maximum(tl.minimum(width, strand[2] - lows), 0).to(tl.uint32)
+        steps = (start - lows + tl.arange(0, logits.shape[1])[None, :]).to(tl.uint32)  # huge if negative
+        masked = tl.where(steps < counts, logits, -INFINITY)
+    # This is free, and shows the compiler that one dot feeds the next, so the tile stays in registers.
+    return tl.where(on_edge, masked, logits)
 
 
 @triton.jit(do_not_specialize=VARY_WITH_LENGTH)
@@ -74,10 +76,10 @@ def window_forward(
     width,
     dilation,
     heads,
-    group,
     queries,
     keys,
     scale,
+    GROUP: tl.constexpr,
     DEPTH: tl.constexpr,
     VALUE_DEPTH: tl.constexpr,
     OWN: tl.constexpr,
@@ -85,7 +87,7 @@ def window_forward(
     PRECISION: tl.constexpr,
 ):
     head, rows, strand, low, stop = _place(queries, keys, first, width, dilation, heads, OWN)
-    key_head = (head[0], head[1] // group)
+    key_head = (head[0], head[1] // GROUP)
     query_tile = tiles.load(q, head, rows, DEPTH)
     state = flash.start_softmax(OWN, VALUE_DEPTH)
     for start in range(tl.maximum(low, 0), stop, STEP):
@@ -114,10 +116,10 @@ def window_query_gradient(
     width,
     dilation,
     heads,
-    group,
     queries,
     keys,
     scale,
+    GROUP: tl.constexpr,
     DEPTH: tl.constexpr,
     VALUE_DEPTH: tl.constexpr,
     OWN: tl.constexpr,
@@ -125,7 +127,7 @@ def window_query_gradient(
     PRECISION: tl.constexpr,
 ):
     head, rows, strand, low, stop = _place(queries, keys, first, width, dilation, heads, OWN)
-    key_head = (head[0], head[1] // group)
+    key_head = (head[0], head[1] // GROUP)
     query_tile = tiles.load(q, head, rows, DEPTH)
     state = flash.start_query_gradient(saved, head, flash.line_of(head, heads, queries), rows, VALUE_DEPTH)
     total = tiles.zeros(OWN, DEPTH)
@@ -156,10 +158,10 @@ def window_key_gradients(
     width,
     dilation,
     heads,
-    group,
     queries,
     keys,
     scale,
+    GROUP: tl.constexpr,
     DEPTH: tl.constexpr,
     VALUE_DEPTH: tl.constexpr,
     OWN: tl.constexpr,
@@ -167,23 +169,19 @@ def window_key_gradients(
     PRECISION: tl.constexpr,
 ):
     last = first + dilation * (width - 1)
-    key_head, rows, strand, low, stop = _place(keys, queries, -last, width, dilation, heads // group, OWN)
+    key_head, rows, strand, low, stop = _place(keys, queries, -last, width, dilation, heads // GROUP, OWN)
     key_tile, values = tiles.load(k, key_head, rows, DEPTH), tiles.load(v, key_head, rows, VALUE_DEPTH)
     sums = (tiles.zeros(OWN, DEPTH), tiles.zeros(OWN, VALUE_DEPTH))
-    for member in range(group):
-        head = (key_head[0], key_head[1] * group + member)
-        line = flash.line_of(head, heads, queries)
+    for turn in range(tl.cdiv(stop - tl.maximum(low, 0), STEP) * GROUP):
+        start, head = tl.maximum(low, 0) + turn // GROUP * STEP, flash.query_head(key_head, turn, GROUP)
+        met, line = _rows(strand, start, STEP), flash.line_of(head, heads, queries)
+        query_tile = tiles.load(q, head, met, DEPTH)
+        logits = tiles.all_products(key_tile, query_tile, PRECISION) * (scale * LOG2_E)
         if padding is not None:
-            hidden = _padding_term(padding, padding_batch_stride, padding_head_stride, head, rows)
-        for start in range(tl.maximum(low, 0), stop, STEP):
-            met = _rows(strand, start, STEP)
-            query_tile = tiles.load(q, head, met, DEPTH)
-            logits = tiles.all_products(key_tile, query_tile, PRECISION) * (scale * LOG2_E)
-            if padding is not None:
-                logits += hidden[:, None]
-            logits = _in_window(logits, start, low, width, strand)
-            sums = flash.key_gradient_step(
-                sums, logits, query_tile, values, saved, head, line, met, VALUE_DEPTH, PRECISION
-            )
+            logits += _padding_term(padding, padding_batch_stride, padding_head_stride, head, rows)[:, None]
+        logits = _in_window(logits, start, low, width, strand)
+        sums = flash.key_gradient_step(
+            sums, logits, query_tile, values, saved, head, line, met, VALUE_DEPTH, PRECISION
+        )
     tiles.store(grad_k, key_head, rows, sums[0], scale, DEPTH)
     tiles.store(grad_v, key_head, rows, sums[1], 1.0, VALUE_DEPTH)

@@ -1,0 +1,20 @@
+"""Allocates large results on the CPU so that writing them for the first time is cheap."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import sys
+
+from torch import Tensor
+
+FRESHLY_MAPPED_BYTES = 32 * 2**20  # malloc recycles smaller blocks, whose pages are already in place
+
+
+def with_huge_pages(empty: Tensor) -> Tensor:
+    """Asks Linux for 2 MiB pages, as NumPy does: faulting in a small one takes longer than filling it."""
+    if sys.platform == "linux" and empty.is_cpu and empty.nbytes >= FRESHLY_MAPPED_BYTES:
+        skipped = -empty.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(empty.data_ptr() + skipped), ctypes.c_size_t(empty.nbytes - skipped)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+    return empty
