@@ -29,11 +29,11 @@ def build(residues: int = 384, sequences: int = 128) -> tuple[nn.Module, tuple[T
     return OuterProductMean(), tuple(torch.randn(1, residues, sequences, 32) for _ in range(2))
 
 
-def main() -> None:
+def main(residues: int | None = None) -> None:
     device = default_device()
-    dtype, residues = (torch.bfloat16, 768) if device.type == "cuda" else (torch.float32, 256)
+    dtype, fitting = (torch.bfloat16, 768) if device.type == "cuda" else (torch.float32, 256)
     torch.manual_seed(0)
-    model, inputs = build(residues)
+    model, inputs = build(residues or fitting)
     model.to(device, dtype)
     inputs = tuple(x.to(device, dtype) for x in inputs)
 

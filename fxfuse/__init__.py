@@ -1,9 +1,10 @@
 """Removes huge temporaries from unmodified PyTorch models."""
 
+from fxfuse import ops
 from fxfuse.backend import Backend
 from fxfuse.explain import explain
 from fxfuse.ir.equation import einsum_shape
 from fxfuse.optimize import optimize
 from fxfuse.passes.shape_prop import EfficientShapeProp
 
-__all__ = ["Backend", "EfficientShapeProp", "einsum_shape", "explain", "optimize"]
+__all__ = ["Backend", "EfficientShapeProp", "einsum_shape", "explain", "ops", "optimize"]

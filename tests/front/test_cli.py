@@ -1,0 +1,192 @@
+import ast
+import json
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from fxfuse.cli import main
+from fxfuse.cli.inputs import TensorType, parse_input
+from fxfuse.measure import meters
+from tests.front.models import Outer, outer_inputs
+
+MODEL_FILE = """\
+import torch
+from tests.front.models import Outer, outer_inputs
+
+print("loading")
+instance = Outer()
+number = 3
+
+def build():
+    return Outer(32, 128)
+
+def with_inputs():
+    return Outer(), outer_inputs()
+
+def with_keywords():
+    return Outer(), dict(zip("ab", outer_inputs()))
+
+def branching(a, b):
+    a = a.exp()
+    if a.sum() > 0:
+        return instance(a, b)
+
+def product(a, b):
+    return a.dot(b)
+
+def broken():
+    return {}["key"]
+
+class Sized(Outer):
+    def __init__(self, size): ...
+"""
+SMALL = ["--input", "fp32[5,6,4]"] * 2
+HUGE = ["--input", "bf16[1,100000,128,32]"] * 2
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "my_model.py").write_text(MODEL_FILE)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    sys.modules.pop("my_model", None)
+
+
+@pytest.fixture
+def run(capsys):
+    def succeed(*words):
+        status = main(list(words))
+        captured = capsys.readouterr()
+        assert status == 0, captured.err
+        return captured
+
+    return succeed
+
+
+def kinds(captured):
+    return [rewrite["kind"] for rewrite in json.loads(captured.out)["rewrites"]]
+
+
+def test_dump_shows_a_gpu_plan_at_a_size_that_would_not_fit(run):
+    text = run("dump", "my_model.py:build", "--dtype", "bf16", "--target", "sm_90", *HUGE).out
+    before, after = text.split("Graph 1, after")
+    assert "18.6 TiB" in before and "einsum(" in before
+    assert "outer_linear" in after and "models.py:" in after and "FLOP" in after
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        ["my_model.py:instance", *SMALL],
+        ["my_model:Outer", *SMALL],
+        ["./my_model.py:with_inputs", "--dtype", "float64"],
+        ["my_model.py:with_keywords", "--backward"],
+        ["my_model.py:instance", "--input", "b=fp32[5,6,4]", "--input", "a=fp32[5,6,4]"],
+    ],
+)
+def test_every_way_to_name_a_model(run, model):
+    assert kinds(run("dump", *model, "--force", "--format", "json")) == ["outer_linear"]
+
+
+def test_an_exported_program_brings_its_inputs_and_source_lines(run):
+    torch.export.save(torch.export.export(Outer(), outer_inputs()), "model.pt2")
+    (rewrite,) = json.loads(run("dump", "model.pt2", "--force", "--format", "json").out)["rewrites"]
+    assert rewrite["kind"] == "outer_linear" and rewrite["file"].endswith("models.py")
+
+
+@pytest.mark.parametrize(
+    ("name", "is_valid"),
+    [
+        ("plan.json", lambda text: json.loads(text)["version"] == 1),
+        ("plan.SVG", lambda text: ElementTree.fromstring(text).tag.endswith("svg")),
+        ("plan.py", lambda text: len(ast.parse(text).body) == 2),
+        ("plan.dot", lambda text: text.startswith("digraph")),
+    ],
+)
+def test_the_output_file_chooses_the_format(run, name, is_valid):
+    assert run("dump", "my_model.py:with_inputs", "--force", "-o", name).out == ""
+    text = Path(name).read_text()
+    assert is_valid(text) and "outer_linear" in text
+
+
+@pytest.mark.parametrize(("last_pass", "is_fused"), [("band", False), ("outer_linear", True)])
+def test_after_shows_the_graph_as_one_pass_leaves_it(run, last_pass, is_fused):
+    text = run("dump", "my_model.py:with_inputs", "--force", "--after", last_pass).out
+    graph, report = text.split("Graph 1, after")[1].split("fxfuse: ")
+    assert ("outer_linear" in graph, "outer_linear" in report) == (is_fused, is_fused)
+
+
+def test_dump_stops_at_a_line_that_needs_values_unless_it_may_run(run):
+    words = "dump", "my_model.py:branching", *SMALL, "--force", "--format", "json"
+    stopped = run(*words)
+    assert "my_model.py:19" in stopped.err and "--run" in stopped.err
+    assert len(json.loads(stopped.out)["graphs"]) == 1
+    assert kinds(run(*words, "--run")) == ["outer_linear"]
+
+
+@pytest.mark.parametrize("typed", ["bf16[2,3]", " BFloat16 [ 2, 3, ] ", "torch.bfloat16(2, 3)", "bf16[2x3]"])
+def test_an_input_as_people_type_it(typed):
+    assert parse_input(typed) == (None, TensorType(torch.bfloat16, (2, 3)))
+
+
+def test_plain_values_and_scalar_tensors_as_inputs():
+    assert parse_input("use_cache = false") == ("use_cache", False)
+    assert parse_input("scale=fp32[]") == ("scale", TensorType(torch.float32, ()))
+    assert parse_input("0.5") == (None, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["missing.py:build"], "no file 'missing.py'"),
+        (["missing.pt2"], "no file 'missing.pt2'"),
+        (["missing.module:build"], "No module named 'missing'"),
+        (["my_model.py"], "file.py:name"),
+        (["my_model.py:biuld"], "did you mean 'build'"),
+        (["my_model.py:number"], "not int"),
+        (["my_model.py:Sized"], "Sized needs arguments"),
+        (["my_model.py:broken"], "my_model.py:26: KeyError: 'key'"),
+        (["my_model.py:build"], "--input"),
+        (["my_model.py:build", *HUGE], "--dtype bf16"),
+        (["my_model.py:product", "-i", "fp32[2]", "-i", "fp16[2]"], "--dtype"),
+        (["my_model.py:build", *SMALL], "[25, 16] X [1024, 128]"),
+        (["my_model.py:build", *SMALL[:2]], "missing 1 required positional argument: 'b'"),
+        (["my_model.py:build", "--input", "1,384"], 'like "bf16[1,384,32]"'),
+        (["my_model.py:build", "--input", "fp32[2,-1]"], "'-1' in the shape"),
+        (["my_model.py:build", "--input", "bf61[2]"], "unknown dtype 'bf61'"),
+        (["my_model.py:build", "--dtype", "int8"], "floating point"),
+        (["my_model.py:build", "--target", "tpu"], "cpu, sm_80, sm_90"),
+        (["my_model.py:build", "--after", "nothing"], "outer_linear"),
+        (["my_model.py:build", "--disable", "bands"], "not 'bands'"),
+        (["my_model.py:build", "--colour"], "--colour"),
+        (["my_model.py:build", "-o", "missing/plan.svg"], "no folder 'missing'"),
+        (["my_model.py:build", "-o", "./my_model.py"], "overwrite the model"),
+        (["my_model.py:with_inputs", "--force", "--memory-budget", "1B", "-o", "plan.txt"], "memory_budget"),
+    ],
+)
+def test_a_mistake_gives_one_line_that_names_the_cause(capsys, words, cause):
+    assert main(["dump", *words]) != 0
+    captured = capsys.readouterr()
+    (line,) = captured.err.removeprefix("loading\n").splitlines()
+    assert line.startswith("fxfuse: error: ") and cause in line
+    assert captured.out == "" and not Path("plan.txt").exists()
+    assert Path("my_model.py").read_text() == MODEL_FILE
+
+
+def test_bench_measures_a_training_step_three_ways(run, monkeypatch):
+    monkeypatch.setattr(meters, "SHORTEST_SAMPLE_SECONDS", 1e-9)
+    captured = run(
+        "bench", "my_model.py:with_inputs", "--force", "--backward", "--rounds", "2", "--format", "json"
+    )
+    result = json.loads(captured.out)
+    assert result["version"] == 1 and result["machine"]["torch"]
+    assert [each["name"] for each in result["measurements"]] == ["eager", "torch.compile", "fxfuse"]
+    assert all(
+        each["seconds"] > 0 and each["peak_bytes"] > 0 and each["error"] < 1e-5
+        for each in result["measurements"]
+    )
+    assert "round 2 of 2" in captured.err
