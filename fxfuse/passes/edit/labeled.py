@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fxfuse.ir.index import Axis
+from fxfuse.kernels.contraction.steps import arranged
 
 
 class Labeled(NamedTuple):
@@ -20,11 +21,7 @@ class Labeled(NamedTuple):
 
     def aligned(self, axes: Sequence[Axis]) -> Tensor:
         """The tensor in this order of axes, with a dim of size 1 for each that it lacks."""
-        tensor = permuted(self.tensor, [self.axes.index(axis) for axis in axes if axis in self.axes])
-        for dim, axis in enumerate(axes):
-            if axis not in self.axes:
-                tensor = tensor.unsqueeze(dim)
-        return tensor
+        return arranged(self.tensor, self.axes, axes)
 
 
 def permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:

@@ -1,0 +1,1 @@
+"""Runs a planned contraction, whole or in blocks."""

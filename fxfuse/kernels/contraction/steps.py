@@ -1,0 +1,70 @@
+"""Carries out a plan with stock torch ops. Sizes come from the tensors, so they may be symbolic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfuse.planner.network import Labels
+from fxfuse.planner.plan import Groups, Plan
+
+Named = tuple[Tensor, Labels]
+
+
+def run_plan(
+    plan: Plan, operands: Sequence[Tensor], scale: Callable[[Tensor], Tensor] | None = None
+) -> Tensor:
+    """Operands and result have one dim for each of their labels, in the network's order."""
+    dtype, count = plan.network.dtype, len(operands)
+    tensors: dict[int, Named] = dict(enumerate(zip(operands, plan.network.operands, strict=True)))
+
+    def take(number: int) -> Named:
+        tensor, labels = tensors.pop(number)
+        is_wide_scalar = not labels and tensor.is_floating_point() and tensor.dtype.itemsize > dtype.itemsize
+        tensor = tensor if tensor.dtype == dtype or is_wide_scalar else tensor.to(dtype)
+        return scale(tensor) if scale and number == plan.scaled else tensor, labels
+
+    for number, step in enumerate(plan.steps, count):
+        if step.groups:
+            tensors[number] = _matmul(*map(take, step.tensors), groups=step.groups), step.result
+        else:
+            tensors[number] = _loop([*map(take, step.tensors)], step.result), step.result
+    return arranged(*take(count + len(plan.steps) - 1), plan.network.output)
+
+
+def arranged(tensor: Tensor, labels: Sequence[Any], wanted: Sequence[Any]) -> Tensor:
+    """The tensor in the wanted order of labels, with a dim of size 1 for each that it lacks."""
+    order = [labels.index(label) for label in wanted if label in labels]
+    tensor = tensor if order == [*range(tensor.ndim)] else tensor.permute(order)
+    for dim, label in enumerate(wanted):
+        if label not in labels:
+            tensor = tensor.unsqueeze(dim)
+    return tensor
+
+
+def _matmul(left: Named, right: Named, groups: Groups) -> Tensor:
+    sizes = dict(zip((*left[1], *right[1]), (*left[0].shape, *right[0].shape)))
+    batch = [groups.batch] if groups.batch else []
+
+    def matrix(named: Named, *sides: Labels) -> Tensor:
+        parts = [*batch, *sides]
+        tensor = arranged(*named, [label for part in parts for label in part])
+        is_matrix = all(len(part) == 1 for part in parts)
+        return tensor if is_matrix else tensor.reshape([math.prod(map(sizes.__getitem__, p)) for p in parts])
+
+    multiply = torch.bmm if batch else torch.mm
+    result = multiply(matrix(left, groups.rows, groups.depth), matrix(right, groups.depth, groups.columns))
+    parts = [*batch, groups.rows, groups.columns]
+    shape = [sizes[label] for part in parts for label in part]
+    return result if all(len(part) == 1 for part in parts) else result.reshape(shape)
+
+
+def _loop(factors: list[Named], result: Labels) -> Tensor:
+    summed = [label for label in factors[0][1] if label not in result]
+    first, *rest = (arranged(x, labels, [*result, *summed]) if labels else x for x, labels in factors)
+    product = first * rest[0] if rest else first
+    return product.sum([*range(len(result), product.ndim)]) if summed else product
