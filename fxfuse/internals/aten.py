@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -86,11 +87,22 @@ def record_calls(
         recorder = _Recorder(expected, compute)
         try:
             # With no autograd above them, composite ops reach a dispatch mode undecomposed.
-            with mode, torch.inference_mode(), torch._C._DisableAutocast(), recorder:
+            with (
+                mode,
+                _forgetting_new_sizes(mode),
+                torch.inference_mode(),
+                torch._C._DisableAutocast(),
+                recorder,
+            ):
                 return recorder.calls, run()
         except Exception:
             continue
     return None
+
+
+def _forgetting_new_sizes(mode: FakeTensorMode) -> AbstractContextManager[None]:
+    """A slice with bounds read from data makes a symbol, which the next trace would expect a node to bind."""
+    return mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else nullcontext()
 
 
 def _bind(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -82,7 +82,7 @@ class Driver:
     def _try(self, kind: str, rule: Rule, site: Site, findings: Findings) -> None:
         try:
             proposal = rule(site)
-            if proposal and not site.can_replace():
+            if proposal and not proposal.writes and not site.can_replace():
                 raise Decline("the result shares memory with a tensor that is used later", proposal.op)
         except Decline as decline:
             where = source_of(decline.op.node if decline.op else site.node)
@@ -94,7 +94,10 @@ class Driver:
             for fact in site.facts.assumed:
                 self.symbols.guard(fact)
             self.assumed += site.facts.assumed
-            site.sweep.editor.replace(proposal.root, site.node, proposal.build)
+            if proposal.writes:
+                site.sweep.editor.update(proposal.root, site.node, proposal.build, proposal.writes)
+            else:
+                site.sweep.editor.replace(proposal.root, site.node, proposal.build)
             findings.rewrites.append(_record(kind, site, proposal))
 
     def _drop_needless(self, copies: list[Node]) -> None:

@@ -41,6 +41,7 @@ class Proposal:
     after: Cost
     op: Op | None = None  # whose line the report gives, if not the site's
     notes: tuple[str, ...] = ()
+    writes: tuple[Op, ...] = ()  # if there are any, `build` makes them instead, on the root's value in place
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from fxfuse.internals.switches import autocast_switched_off
 from fxfuse.internals.symbols import Symbols
 from fxfuse.ir.index import axes_in
 from fxfuse.ir.terms import Element
-from fxfuse.ir.values import Value
+from fxfuse.ir.values import Op, Value
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.edit.layout import is_dense, laid_out_like, memory_order
@@ -39,6 +39,7 @@ class Editor:
         self.copies: list[Node] = []  # of values that the graph writes later
         self._recordings, self._symbols = recordings, symbols
         self._graph = recordings.module.graph
+        self._superseded: set[Node] = set()  # writes that new code makes instead
         self._old_arguments: dict[Node, tuple[Any, Any]] = {}
 
     def can_replace(self, value: Value, node: Node) -> bool:
@@ -69,6 +70,12 @@ class Editor:
             if self.flow.value_of(holder) is root.value:
                 self.redirect(holder, new)
         self.liveness.read_later.discard(root.value.storage)
+
+    def update(self, root: Element, node: Node, build: Build, writes: Iterable[Op]) -> None:
+        """`build` writes the root's value in place just before `node`, and these writes go."""
+        with self.emitting(node, root.value.fake.device) as (emit, _):
+            build(emit)
+        self._superseded.update(write.node for write in writes)
 
     @contextmanager
     def emitting(self, node: Node, device: torch.device) -> Iterator[tuple[Emitter, Tracer]]:
@@ -102,7 +109,11 @@ class Editor:
     def settle(self, node: Node) -> None:
         """Marks the node live or dead. Readers of a dead tensor's metadata get an empty stand-in."""
         liveness = self.liveness
-        if liveness.is_needed(node) or (liveness.users(node) and not self._stand_in(node)):
+        if node in self._superseded:
+            if (written := self.flow.value_of(node)) and written.node:  # an in-place call gives its argument
+                self.redirect(node, written.node)
+            liveness.dead[node] = None
+        elif liveness.is_needed(node) or (liveness.users(node) and not self._stand_in(node)):
             liveness.keep(node)
         else:
             liveness.dead[node] = None
@@ -125,7 +136,10 @@ class Editor:
             node for node in self.flow.holders[value] if node not in settled.live and node not in settled.dead
         ]
 
-    def _tensor(self, tracer: Tracer, reader: Node, value: Value, time: int) -> Tensor:
+    def _tensor(self, tracer: Tracer, reader: Node, value: Value, time: int | None) -> Tensor:
+        if time is None:
+            assert value.node is not None
+            return tracer.bind(value.fake, value.node)
         if value.node is None or value.node is reader and value.op in self.flow.ops_of(reader):
             return self._made_again(tracer, reader, value, time)
         tensor, now = tracer.bind(value.fake, value.node), self.flow.times[reader].start

@@ -18,12 +18,16 @@ Groups = Sequence[Sequence[Axis]]
 
 
 class Emitter:
-    def __init__(self, symbols: Symbols, tensor_of: Callable[[Value, int], Tensor]) -> None:
+    def __init__(self, symbols: Symbols, tensor_of: Callable[[Value, int | None], Tensor]) -> None:
         self._symbols, self._tensor_of = symbols, tensor_of
 
     def tensor(self, value: Value, time: int) -> Tensor:
         """The whole value as it was at `time`. It is a copy if the graph writes it in the meantime."""
         return self._tensor_of(value, time)
+
+    def itself(self, value: Value) -> Tensor:
+        """The value's own tensor and never a copy, as an update in place needs it."""
+        return self._tensor_of(value, None)
 
     def size(self, size: Size) -> Any:
         return self._symbols.scalar(size)

@@ -111,6 +111,8 @@ class Recordings(dict[Node, Recording]):
         if recorded is None or not _accounts_for(*recorded, taken, given):
             return unknown
         calls, result = [call for call in recorded[0] if not _copies_onto_itself(call)], recorded[1]
+        if targets.is_setitem(node) and not any(call.written for call in calls):
+            return Recording(Effect.CALLS, inputs, expected, unread=frozenset(map(id, inputs)))
         if len(calls) > 1 and not targets.is_setitem(node):
             if any(call.written for call in calls):
                 return unknown

@@ -41,7 +41,7 @@ def _module_of(node: Node) -> str:
 
 def _is_torch(node: Node) -> bool:
     """Rules out a user's function that has the name of one of torch's."""
-    if node.op == "call_method" or node.target in (getattr, len):
+    if node.op == "call_method" or node.target in (getattr, len, torch.Tensor.split):
         return True
     return is_operator(node.target) or isinstance(node.target, _BUILT_IN)
 

@@ -139,8 +139,8 @@ def _select(step: Step) -> Term:
 def _split(step: Step) -> Term | None:
     dim = step.dim()
     sizes = [piece.shape[dim] for piece in step.op.results]
-    if not step.facts.equal(sum(sizes), step.source.shape[dim]):  # `tensor_split` may overlap
-        return None
+    if step.op.name == "tensor_split" and not step.facts.equal(sum(sizes), step.source.shape[dim]):
+        return None  # its pieces overlap
     return step.moved(dim, step.index[dim] + sum(sizes[: step.result.slot]))
 
 
