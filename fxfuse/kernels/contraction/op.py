@@ -26,6 +26,10 @@ def sliced_contraction(
     return torch.ops.fxfuse.contract(list(operands), labels, network.dtype, dtype, budget)
 
 
+def accumulator_for(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.itemsize < 4 else dtype
+
+
 def as_run(network: Network) -> Network:
     """The form in which the op plans it: if one operand needs converting, all are taken to."""
     converted = frozenset(range(len(network.operands)) if network.converted else ())
@@ -72,7 +76,7 @@ def _contract(
         if all(plan.network.sizes[label] == network.sizes[label] for label in summed):
             target.copy_(next(parts))
         else:
-            target.copy_(_sum(parts, target, torch.promote_types(work, torch.float32)))
+            target.copy_(_sum(parts, target, accumulator_for(work)))
     return out
 
 

@@ -1,0 +1,1 @@
+"""Reads code as sums of products, and costs it as it was written."""

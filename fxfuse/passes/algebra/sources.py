@@ -1,0 +1,95 @@
+"""Where a value comes from, told from names of ops alone. This is cheap, unlike lifting."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from fxfuse.ir.values import Op, Value
+from fxfuse.passes.lift.arithmetic import CASTS, SCALINGS, SUMS
+from fxfuse.passes.lift.products import MATMULS, REDUCTIONS
+from fxfuse.passes.lift.reader import producer
+from fxfuse.passes.lift.views import BROADCASTS, PERMUTES, RESHAPES, SLICES
+from fxfuse.passes.site import Site
+
+MOVES = frozenset((*RESHAPES, *PERMUTES, *BROADCASTS, *SLICES))
+TOTALS = frozenset((*MATMULS, *REDUCTIONS))
+_DEPTH = 12
+
+
+class Source(NamedTuple):
+    """`op` is the last that computes a value; `moves` then rearrange or cast it, latest first."""
+
+    op: Op | None
+    moves: tuple[Op, ...]
+    other_reader: Op | None  # of the result of any of them
+
+    @property
+    def name(self) -> str:
+        return self.op.name if self.op else ""
+
+
+def is_move(op: Op) -> bool:
+    is_diagonal = op.name == "diag" and op.first.ndim == 2
+    return (op.name in MOVES or op.name in CASTS or is_diagonal) and not op.written
+
+
+def source_of_value(site: Site, value: Value, time: int, reader: Op | None) -> Source:
+    """`reader` is the op that reads the value at `time`, or None for the site's own value."""
+    moves: list[Op] = []
+    other = None
+    while (op := producer(value, time)) is not None:
+        if not value.is_view:
+            other = other or _other_reader(site, value, op, reader)
+            time, reader = op.time, op
+        if not is_move(op):
+            break
+        moves.append(op)
+        value = op.first
+    return Source(op, tuple(moves), other)
+
+
+def _other_reader(site: Site, value: Value, writer: Op, reader: Op | None) -> Op | None:
+    """Of what `writer` left in the value's memory. A second use by the same reader counts."""
+    until = next((write.time for write in value.storage.writes if write.time > writer.time), len(site.flow.ops))
+    if reader is None:  # later readers get the new value
+        until = site.flow.times[site.node].stop - 1
+    uses = [op for op in value.storage.uses() if writer.time < op.time <= until]
+    if reader in uses:
+        uses.remove(reader)
+    return uses[0] if uses else None
+
+
+def sources_of(site: Site, op: Op) -> list[Source]:
+    return [source_of_value(site, value, op.time, op) for value in op.reads]
+
+
+def scales_a_total(site: Site, source: Source, depth: int = _DEPTH) -> bool:
+    """Whether it is a sum of products with no other reader, perhaps scaled."""
+    if source.op is None or source.other_reader or not depth:
+        return False
+    if source.name in SCALINGS:
+        return any(scales_a_total(site, inner, depth - 1) for inner in sources_of(site, source.op))
+    return source.name in TOTALS
+
+
+def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    return torch.promote_types(wide, narrow) == wide
+
+
+def rounds_on_purpose(cast: Op) -> bool:
+    """Whether it narrows a value, other than back to its operands' dtype or to autocast's."""
+    dtype, source = cast.result.dtype, cast.first
+    if holds(dtype, source.dtype) or cast.mode.autocast_dtype(source.fake.device) == dtype:
+        return False
+    return not (source.dtype.is_floating_point and _made_from(dtype, source, cast.time, _DEPTH))
+
+
+def _made_from(dtype: torch.dtype, value: Value, time: int, depth: int) -> bool:
+    if value.dtype == dtype or value.dtype == torch.bool:
+        return True
+    op = producer(value, time)
+    if op is None or not depth or not (is_move(op) or op.name in (*TOTALS, *SCALINGS, *SUMS)):
+        return False
+    return all(_made_from(dtype, read, time if value.is_view else op.time, depth - 1) for read in op.reads)

@@ -1,0 +1,1 @@
+"""The `contraction` rewrite: a better order for any product of tensors."""

@@ -1,0 +1,123 @@
+"""Plans each form of a product and keeps the fastest."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from fxfuse.errors import MemoryBudgetError
+from fxfuse.ir.index import Axis, axes_in
+from fxfuse.ir.terms import Number
+from fxfuse.kernels.contraction.op import accumulator_for, as_run, gradient_as_run
+from fxfuse.passes.algebra.as_written import cost_as_written, fuses_onward, network_of
+from fxfuse.passes.algebra.expander import Expander
+from fxfuse.passes.algebra.product import Product
+from fxfuse.passes.contraction.schemes import Added, Contracted, LookedUp, Scheme
+from fxfuse.passes.contraction.variants import Lookup, Spread, Variants
+from fxfuse.planner.cost import Cost, loop_cost
+from fxfuse.planner.plan import ranked_plans
+from fxfuse.planner.slicing import least_budget, slicing_for, unmet
+
+Axes = tuple[Axis, ...]
+
+
+class Chooser:
+    """`output` is always in the order in which the result should lie in memory."""
+
+    def __init__(self, expander: Expander) -> None:
+        self.expander, self.site = expander, expander.site
+        site = self.site
+        self.fuses_onward = fuses_onward(site, site.value, site.flow.times[site.node].stop)
+        # `force` serves tiny tests, which should see the plan that large sizes get.
+        self.machine = replace(site.machine, launch_seconds=0.0, tile=0) if site.options.force else site.machine
+
+    def best(self, variants: Variants, output: Axes, is_whole: bool = True) -> Scheme:
+        """`is_whole` is false for a part of the result."""
+        other, budget = None, self.site.options.memory_budget
+        try:
+            if isinstance(variants.other, Spread):
+                other = self.added(variants.other.terms, output)
+            elif variants.other:
+                other = self._looked_up(variants.other, output)
+        except MemoryBudgetError:
+            other = None
+        if other and budget is not None and other.cost.scratch_bytes > budget:
+            other = None
+        if other and self.site.options.force:
+            return other
+        plain = self._contracted(variants.product, output, is_whole)
+        if other is None:
+            return plain
+        spared = cost_as_written(self.site, set(other.ops) - set(plain.ops))
+        return other if other.cost.seconds < plain.cost.seconds + spared.seconds else plain
+
+    def added(self, variants: tuple[Variants, ...], output: Axes) -> Added:
+        terms = [self.best(each, output, is_whole=False) for each in variants]
+        terms.sort(key=lambda term: (-self.site.count(term.axes), term.is_view))
+        axes = tuple(axis for axis in output if any(axis in term.axes for term in terms))
+        cost = terms[0].cost
+        for term in terms[1:]:
+            cost += self._with_result(term)
+        read = sum(self._bytes(term.axes) for term in terms)
+        passes = 1 if self.machine.fuses else len(terms) - 1
+        for _ in range(0 if self.fuses_onward else passes):
+            cost += loop_cost(self.machine, read // passes, self._bytes(axes))
+        return Added(axes, cost, tuple(terms))
+
+    def _bytes(self, axes: Axes) -> int:
+        return self.site.count(axes) * self.expander.dtype.itemsize
+
+    def _with_result(self, scheme: Scheme) -> Cost:
+        cost, held = scheme.cost, 0 if scheme.is_view else self._bytes(scheme.axes)
+        return replace(cost, temporary_bytes=cost.temporary_bytes + held, scratch_bytes=cost.scratch_bytes + held)
+
+    def _looked_up(self, lookup: Lookup, output: Axes) -> LookedUp:
+        row, trains = axes_in([lookup.row]), self.site.needs_grad(self.site.value)
+        at = max(place for place, axis in enumerate(output) if axis in lookup.rows.axes) + 1
+        inner = self.best(lookup.inner, (*output[:at], *row, *output[at:]), is_whole=False)
+        axes = tuple(axis for axis in output if axis in inner.axes or axis in lookup.rows.axes)
+        size = self._bytes(axes)
+        gather = loop_cost(self.machine, size, 0 if self.fuses_onward else size).with_gradients(2 * trains)
+        dtype = accumulator_for(self.expander.dtype) if self.site.mode.grad else self.expander.dtype
+        return LookedUp(axes, self._with_result(inner) + gather, inner, row, lookup.rows, lookup.wraps_negative, dtype)
+
+    def _contracted(self, product: Product, output: Axes, is_whole: bool) -> Contracted:
+        inverted = tuple(x for x in product.divisors if set(x.axes) & set(product.summed))
+        operands = (*product.factors, *inverted)
+        present = {axis for x in operands for axis in x.axes}
+        for axis in (axis for axis in product.summed if axis not in present):
+            count = Product(scale=axis.size) if isinstance(axis.size, int) else None
+            product = product.times(count or Product(symbolic=((Number(axis.size), False),)))
+        work = self.expander.work_dtype(product)
+        is_one_step = is_whole and len(operands) == 2 and not (product.is_scaled or product.divisors)
+        if work == torch.float16 and not is_one_step and (product.summed or product.is_scaled):
+            work = torch.float32  # another order may overflow
+        network, axis_of = network_of(self.site, operands, output, work)
+        network = replace(network, is_scaled=product.is_scaled, fuses_onward=self.fuses_onward)
+        plan = ranked_plans(network, self.machine)[0]
+        axes = tuple(a for a in output if a in present or any(a in x.axes for x in product.divisors))
+        cost = plan.cost
+        if len(inverted) < len(product.divisors) and not self.fuses_onward:
+            cost += loop_cost(self.machine, self._bytes(axes), self._bytes(axes))
+        dtype = self.expander.dtype if is_whole and not product.divisors else work
+        scheme = Contracted(axes, cost, product, inverted, plan, axis_of, dtype)
+        budget = self.site.options.memory_budget
+        if budget is None or not plan.steps:
+            return scheme
+        may_grow = self.site.sweep.is_guarded and not all(isinstance(axis.size, int) for axis in axis_of)
+        converted = network.bytes(network.output) * (work != self.expander.dtype)
+        fits = cost.scratch_bytes + converted <= budget and not (may_grow and cost.scratch_bytes)
+        return scheme if fits else self._sliced(scheme, budget)
+
+    def _sliced(self, scheme: Contracted, budget: int) -> Contracted:
+        network, machine = scheme.plan.network, self.site.machine
+        network = replace(network, operands=(*network.operands, *[()] * network.is_scaled))
+        networks = [as_run(network), *(gradient_as_run(network, place) for place in sorted(network.trained))]
+        least = max(least_budget(each, machine) for each in networks)
+        if least > budget:
+            raise unmet(budget, least)
+        forward, *backward = (slicing_for(each, machine, budget) for each in networks)
+        cost = sum((replace(each.cost, flops=0, temporary_bytes=0) for each in backward), forward.cost)
+        plan = replace(forward.plan, network=network)
+        return replace(scheme, cost=cost, plan=plan, budget=budget, blocks=forward.blocks)
