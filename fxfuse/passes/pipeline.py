@@ -15,13 +15,16 @@ from fxfuse.internals.fakes import fake_mode_of
 from fxfuse.internals.switches import current_mode, is_transformed
 from fxfuse.ir.findings import Findings
 from fxfuse.options import KINDS, Options
+from fxfuse.passes.contraction.rule import contraction
 from fxfuse.passes.driver import Driver
 from fxfuse.passes.shape_prop import EfficientShapeProp, fake_of
 from fxfuse.passes.site import Rule
 
 AfterPass = Callable[[str, GraphModule], None]
 PASS_NAMES = ("shape_prop", *KINDS)
-RULES: dict[str, Rule] = {}
+RULES: dict[str, Rule] = {
+    "contraction": contraction,
+}
 _warned: set[str] = set()
 
 

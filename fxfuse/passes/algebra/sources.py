@@ -52,7 +52,9 @@ def source_of_value(site: Site, value: Value, time: int, reader: Op | None) -> S
 
 def _other_reader(site: Site, value: Value, writer: Op, reader: Op | None) -> Op | None:
     """Of what `writer` left in the value's memory. A second use by the same reader counts."""
-    until = next((write.time for write in value.storage.writes if write.time > writer.time), len(site.flow.ops))
+    until = next(
+        (write.time for write in value.storage.writes if write.time > writer.time), len(site.flow.ops)
+    )
     if reader is None:  # later readers get the new value
         until = site.flow.times[site.node].stop - 1
     uses = [op for op in value.storage.uses() if writer.time < op.time <= until]

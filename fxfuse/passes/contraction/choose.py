@@ -30,7 +30,9 @@ class Chooser:
         site = self.site
         self.fuses_onward = fuses_onward(site, site.value, site.flow.times[site.node].stop)
         # `force` serves tiny tests, which should see the plan that large sizes get.
-        self.machine = replace(site.machine, launch_seconds=0.0, tile=0) if site.options.force else site.machine
+        self.machine = (
+            replace(site.machine, launch_seconds=0.0, tile=0) if site.options.force else site.machine
+        )
 
     def best(self, variants: Variants, output: Axes, is_whole: bool = True) -> Scheme:
         """`is_whole` is false for a part of the result."""
@@ -70,7 +72,9 @@ class Chooser:
 
     def _with_result(self, scheme: Scheme) -> Cost:
         cost, held = scheme.cost, 0 if scheme.is_view else self._bytes(scheme.axes)
-        return replace(cost, temporary_bytes=cost.temporary_bytes + held, scratch_bytes=cost.scratch_bytes + held)
+        return replace(
+            cost, temporary_bytes=cost.temporary_bytes + held, scratch_bytes=cost.scratch_bytes + held
+        )
 
     def _looked_up(self, lookup: Lookup, output: Axes) -> LookedUp:
         row, trains = axes_in([lookup.row]), self.site.needs_grad(self.site.value)
@@ -80,7 +84,9 @@ class Chooser:
         size = self._bytes(axes)
         gather = loop_cost(self.machine, size, 0 if self.fuses_onward else size).with_gradients(2 * trains)
         dtype = accumulator_for(self.expander.dtype) if self.site.mode.grad else self.expander.dtype
-        return LookedUp(axes, self._with_result(inner) + gather, inner, row, lookup.rows, lookup.wraps_negative, dtype)
+        return LookedUp(
+            axes, self._with_result(inner) + gather, inner, row, lookup.rows, lookup.wraps_negative, dtype
+        )
 
     def _contracted(self, product: Product, output: Axes, is_whole: bool) -> Contracted:
         inverted = tuple(x for x in product.divisors if set(x.axes) & set(product.summed))

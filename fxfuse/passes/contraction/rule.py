@@ -109,5 +109,7 @@ def _pass_over(site: Site, product: Product, before: Cost, after: Cost) -> None:
 
 def _summary(ops: tuple[Op, ...]) -> str:
     names = [op.name for op in sorted(set(ops), key=lambda op: op.time) if not op.is_view]
-    counted = [name if names.count(name) == 1 else f"{names.count(name)} x {name}" for name in dict.fromkeys(names)]
+    counted = [
+        name if names.count(name) == 1 else f"{names.count(name)} x {name}" for name in dict.fromkeys(names)
+    ]
     return f"{', '.join(counted)} as one contraction"

@@ -59,8 +59,12 @@ class Contracted:
     def build(self, emit: Emitter) -> Labeled:
         network, product = self.plan.network, self.product
         views = [emit.view(factor) for factor in product.factors]
-        views += [Labeled(x.to(network.dtype).tensor.reciprocal(), x.axes) for x in map(emit.view, self.inverted)]
-        operands = [x.aligned([self.axis_of[n] for n in labels]) for x, labels in zip(views, network.operands)]
+        views += [
+            Labeled(x.to(network.dtype).tensor.reciprocal(), x.axes) for x in map(emit.view, self.inverted)
+        ]
+        operands = [
+            x.aligned([self.axis_of[n] for n in labels]) for x, labels in zip(views, network.operands)
+        ]
         scale = partial(product.scaled, emit) if product.is_scaled else None
         if self.budget is None:
             tensor = run_plan(self.plan, operands, scale)
@@ -128,7 +132,9 @@ class LookedUp:
         table = emit.grouped(self.inner.build(emit).to(self.dtype), [*groups[:at], self.row, *groups[at:]])
         rows = emit.view(self.rows).to(torch.int64)
         if self.wraps_negative:
-            rows = rows._replace(tensor=torch.where(rows.tensor < 0, rows.tensor + table.shape[at], rows.tensor))
+            rows = rows._replace(
+                tensor=torch.where(rows.tensor < 0, rows.tensor + table.shape[at], rows.tensor)
+            )
         groups.insert(at, own)
         if set(rows.axes) & set(kept):
             return emit.ungrouped(table.gather(at, emit.grouped(rows, groups)), groups)

@@ -54,7 +54,9 @@ def variants_of(expander: Expander, product: Product, depth: int = _DEPTH) -> Va
             else:
                 terms = (_over_join if isinstance(term, Joined) else _over_sum)(expander, rest, place, term)
                 is_usable = 0 < len(terms) <= _MOST_TERMS and all(x.factors and x.is_usable for x in terms)
-                other = Spread(tuple(variants_of(expander, x, depth - 1) for x in terms)) if is_usable else None
+                other = (
+                    Spread(tuple(variants_of(expander, x, depth - 1) for x in terms)) if is_usable else None
+                )
             if other:
                 return Variants(product, other)
     return Variants(product)
