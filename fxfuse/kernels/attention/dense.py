@@ -6,6 +6,7 @@ Tensors are `[B, H, length, D]` in fp32 or fp64; k and v may have fewer heads.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -14,11 +15,13 @@ from torch import Tensor
 from fxfuse.internals.attention import cpu_flash, cpu_flash_backward
 
 Heads = tuple[slice, slice]  # some heads of some batch entries
+LOG2_E = math.log2(math.e)
+LEAST_MASS = 2.0**-30  # under a smaller sum, weights times values come near to underflow
 
 
 def step_elements(like: Tensor) -> int:
     """How many scores a step may hold: few enough to stay in cache, or on a GPU to outlast its launches."""
-    return 2**20 if like.is_cpu else 2**23
+    return 2**19 * min(max(torch.get_num_threads(), 2), 4) if like.is_cpu else 2**23
 
 
 def head_groups(q: Tensor, k: Tensor, most: int) -> Iterator[tuple[Heads, Heads]]:
@@ -47,7 +50,7 @@ def add_scores_(bias: Tensor, q: Tensor, k: Tensor, scale: float) -> Tensor:
     return bias
 
 
-def _logits(q: Tensor, k: Tensor, bias: Tensor, scale: float) -> Tensor:
+def logits_of(q: Tensor, k: Tensor, bias: Tensor, scale: float) -> Tensor:
     return add_scores_(q.new_empty(*q.shape[:3], k.shape[2]).copy_(bias), q, k, scale)
 
 
@@ -55,10 +58,25 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple
     """The result and the log-sum-exp. A row whose bias is all -inf gives zeros, and any log-sum-exp."""
     if flash_serves(q, v):
         return cpu_flash(q, k, v, bias, scale)
-    logits = _logits(q, k, bias, scale)
+    logits = logits_of(q, k, bias, scale)
     top, weights = logits.amax(3, keepdim=True), logits.softmax(3)
     out = (by_key_head(weights, v) @ v).view(*q.shape[:3], -1).masked_fill_(top.isneginf(), 0)
     return out, top - weights.amax(3, keepdim=True).log()  # logsumexp is slow on -inf
+
+
+def attend_unshifted(base_2_logits: Tensor, v: Tensor, out: Tensor, log_sum: Tensor) -> bool:
+    """Skips the two passes that find and subtract each row's maximum, and says whether that was safe.
+
+    It overwrites the logits. Only for the CPU, where the answer costs no wait.
+    """
+    weights = base_2_logits.exp2_()  # exp is up to 100 times slower where it underflows
+    mass = weights.sum(3, keepdim=True)
+    total = (by_key_head(weights, v) @ v).view(out.shape)
+    if not (mass.min().item() >= LEAST_MASS and math.isfinite(mass.max().item() + total.sum().item())):
+        return False
+    torch.div(total, mass, out=out)
+    log_sum.copy_(mass.log_())
+    return True
 
 
 def attend_backward(
@@ -67,7 +85,7 @@ def attend_backward(
     """The gradients of q, k and v. `log_sum` is +inf in a row whose bias is all -inf."""
     if flash_serves(q, v):
         return cpu_flash_backward(grad, q, k, v, out, log_sum, bias, scale)
-    weights = _logits(q, k, bias, scale).softmax(3).masked_fill_(log_sum.isposinf(), 0)
+    weights = logits_of(q, k, bias, scale).softmax(3).masked_fill_(log_sum.isposinf(), 0)
     return gradients_from_weights(grad, q, k, v, out, weights, scale)[:3]
 
 

@@ -39,7 +39,7 @@ OTHER_CARDS: dict[Stage, dict[int, Tiling]] = {  # these fit in 99 KiB of shared
 }
 _FP32_GRADIENTS = {64: Tiling(32, 16, 4, 2), 128: Tiling(32, 16, 4, 2), 256: Tiling(16, 16, 8, 2)}
 FP32: dict[Stage, dict[int, Tiling]] = {
-    "forward": _FP32_GRADIENTS | {64: Tiling(32, 32, 4, 2)},
+    "forward": _FP32_GRADIENTS | {64: Tiling(32, 32, 4, 2), 256: Tiling(16, 16, 4, 2)},
     "queries": _FP32_GRADIENTS,
     "keys": _FP32_GRADIENTS,
 }
@@ -58,7 +58,7 @@ def tiling_for(stage: Stage, q: Tensor, v: Tensor, short: bool) -> Tiling:
 
 
 def _precision(q: Tensor, v: Tensor) -> str:
-    """Three TF32 products are about as exact as one in fp32 and faster, where there are registers for them."""
+    """Three TF32 products are about as exact as one in fp32, and faster where the registers suffice."""
     if q.dtype != torch.float32 or torch.version.hip:
         return "ieee"
     return "tf32" if tf32_allowed() else "tf32x3" if max(q.shape[3], v.shape[3]) <= 64 else "ieee"

@@ -6,7 +6,7 @@ head of size 80 costs 64 + 16 columns and not 128.
 """
 
 # ruff: noqa: ANN001, ANN201, ANN202
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, assignment"
 
 import math
 

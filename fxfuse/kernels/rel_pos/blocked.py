@@ -9,9 +9,11 @@ from torch import Tensor
 
 from fxfuse.kernels.attention.arguments import wide_dtype
 from fxfuse.kernels.attention.dense import (
+    LOG2_E,
     Heads,
     add_scores_,
     attend,
+    attend_unshifted,
     gradients_from_weights,
     head_groups,
     step_elements,
@@ -19,6 +21,7 @@ from fxfuse.kernels.attention.dense import (
 
 Queries = tuple[slice, slice, slice]
 SDPA_BLOCK = 64
+FEW_TERMS = 40
 
 
 def _steps(q: Tensor, k: Tensor, keys: int, room: int) -> Iterator[tuple[Heads, list[Queries]]]:
@@ -32,6 +35,15 @@ def _steps(q: Tensor, k: Tensor, keys: int, room: int) -> Iterator[tuple[Heads, 
 def _bias(rows: Tensor, columns: Tensor) -> Tensor:
     bias = rows.new_empty(*rows.shape, columns.shape[3])
     return torch.add(rows[..., None], columns[..., None, :], out=bias).flatten(3)
+
+
+def _base_2_bias(rows: Tensor, columns: Tensor) -> Tensor:
+    """On a small grid a matmul with one-hot codes beats a broadcast. It turns an infinite term into NaN."""
+    height, width = rows.shape[3], columns.shape[3]
+    if height + width > FEW_TERMS:
+        return _bias(rows * LOG2_E, columns * LOG2_E)
+    one_hot = torch.eye(height + width, dtype=rows.dtype, device=rows.device)[None, None] * LOG2_E
+    return torch.cat((rows, columns), 3) @ _bias(*one_hot.split((height, width), 3))[0, 0]
 
 
 def _wide(index: tuple[slice, ...], *tensors: Tensor) -> list[Tensor]:
@@ -55,11 +67,17 @@ def sum_terms(grad: Tensor, grad_rows: Tensor, grad_columns: Tensor) -> None:
 
 def forward(operands: Sequence[Tensor], scale: float, out: Tensor, log_sum: Tensor) -> None:
     q, k, v, rows, columns = operands
+    unshifted = q.is_cpu  # until a step's logits prove too large or too small
     for heads, blocks in _steps(q, k, k.shape[2], step_elements(q)):
         step_k, step_v = _wide(heads, k, v)
         for i in blocks:
             step_q, *terms = _wide(i, q, rows, columns)
-            out[i], log_sum[i] = attend(step_q, step_k, step_v, _bias(*terms), scale)
+            if unshifted:
+                logits = add_scores_(_base_2_bias(*terms), step_q, step_k, scale * LOG2_E)
+                unshifted = attend_unshifted(logits, step_v, out[i], log_sum[i])
+                del logits  # the next step reuses its memory, which is in cache
+            if not unshifted:
+                out[i], log_sum[i] = attend(step_q, step_k, step_v, _bias(*terms), scale)
 
 
 def backward(

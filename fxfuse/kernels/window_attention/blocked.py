@@ -6,6 +6,7 @@ Away from the ends all blocks have the same mask, so one call takes many, as ove
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,16 @@ import torch
 from torch import Tensor
 
 from fxfuse.kernels.attention.arguments import wide_dtype
-from fxfuse.kernels.attention.dense import Heads, attend, attend_backward, head_groups, step_elements
+from fxfuse.kernels.attention.dense import (
+    LOG2_E,
+    Heads,
+    attend,
+    attend_backward,
+    attend_unshifted,
+    head_groups,
+    logits_of,
+    step_elements,
+)
 from fxfuse.kernels.window_attention.window import Window
 
 
@@ -43,16 +53,16 @@ class Spans(NamedTuple):
 
 
 class Run(NamedTuple):
-    """`count` successive blocks of the same shape, of which the first has these queries and keys."""
+    """Successive blocks of the same shape, of which the first has these queries and keys."""
 
     queries: range
     keys: range
-    count: int
+    blocks: int
 
 
 def _block_rows(window: Window, room: int) -> int:
     """A taller block multiplies faster, but more of it lies outside the window."""
-    rows = 32 if window.width < 128 else 64 if window.width < 2048 else 256
+    rows = 32 if window.width < 384 else 64 if window.width < 2048 else 256
     return max(min(rows, room // window.width), 32)
 
 
@@ -79,7 +89,9 @@ def _steps(q: Tensor, k: Tensor, window: Window) -> Iterator[tuple[Spans, Spans,
         cut = (run.keys.start - run.queries.start - window.first) // window.dilation
         mask = band[: len(run.queries), cut : cut + len(run.keys)]
         room = step_elements(q) // (len(run.keys) * max(group * rows, q.shape[3]))
-        for queries, keys in _split_run(run, rows, room, q, k):
+        # One head's blocks are a batch for matmul with no copy. But heads share the work of a padded mask.
+        one_head = window.padding is None and 4 * run.blocks >= room
+        for queries, keys in _split_run(run, rows, room, 1 if one_head else k.shape[1], q, k):
             if window.padding is None:
                 yield queries, keys, mask
             else:
@@ -88,18 +100,21 @@ def _steps(q: Tensor, k: Tensor, window: Window) -> Iterator[tuple[Spans, Spans,
                 yield queries, keys, torch.where(visible, mask, -torch.inf)
 
 
-def _split_run(run: Run, rows: int, room: int, q: Tensor, k: Tensor) -> Iterator[tuple[Spans, Spans]]:
+def _split_run(
+    run: Run, rows: int, room: int, heads_at_once: int, q: Tensor, k: Tensor
+) -> Iterator[tuple[Spans, Spans]]:
     """Takes `room` blocks at a time: along the batch or along the sequence, whichever has more."""
-    together = 1 if q.shape[0] >= run.count else max(room // k.shape[1], 1)
+    together = 1 if q.shape[0] >= run.blocks else max(room // heads_at_once, 1)
+    together = math.ceil(run.blocks / math.ceil(run.blocks / together))  # no small step at the end
     hop = rows * run.queries.step
 
     def spans(heads: Heads, first: range, block: int) -> Spans:
-        last_block = min(block + together, run.count) - 1
+        last_block = min(block + together, run.blocks) - 1
         positions = slice(first.start + block * hop, first[-1] + last_block * hop + 1, first.step)
         return Spans(heads, positions, len(first), rows)
 
-    groups = head_groups(q, k, room if together == 1 else k.shape[1])
-    for (query_heads, key_heads), block in itertools.product(groups, range(0, run.count, together)):
+    groups = head_groups(q, k, room if together == 1 else heads_at_once)
+    for (query_heads, key_heads), block in itertools.product(groups, range(0, run.blocks, together)):
         yield spans(query_heads, run.queries, block), spans(key_heads, run.keys, block)
 
 
@@ -108,8 +123,16 @@ def forward(operands: Sequence[Tensor], window: Window, scale: float, out: Tenso
     if window.may_be_blind:
         out.zero_()
         log_sum.fill_(torch.inf)
+    unshifted = q.is_cpu and not window.may_be_blind  # until a step's logits prove too large or too small
     for queries, keys, mask in _steps(q, k, window):
-        step_out, step_log_sum = attend(queries.read(q), keys.read(k), keys.read(v), mask, scale)
+        step_q, step_k, step_v = queries.read(q), keys.read(k), keys.read(v)
+        if unshifted and step_k.shape[0] > step_k.shape[1] == 1:
+            logits = logits_of(step_q, step_k, mask, scale * LOG2_E)
+            unshifted = attend_unshifted(logits, step_v, queries.view(out), queries.view(log_sum))
+            del logits  # the next step reuses its memory, which is in cache
+            if unshifted:
+                continue
+        step_out, step_log_sum = attend(step_q, step_k, step_v, mask, scale)
         if window.may_be_blind:
             step_log_sum.masked_fill_(mask.amax(-1, keepdim=True).isneginf(), torch.inf)
         queries.view(out).copy_(step_out)

@@ -41,16 +41,10 @@ def _launch(
     batch, heads, length, _ = (k if stage == "keys" else q).shape
     blocks = min(window.dilation, length) * cdiv(cdiv(length, window.dilation), tiling.own)
     settings = common_arguments(q, v, scale, tiling)
-    if (
-        stage == "forward"
-        and on_hopper(q)
-        and window.padding is None
-        and q.shape[3] == v.shape[3] == 64
-        and tiling.own == 128
-    ):
-        settings["maxnreg"] = (
-            128  # it then fits a multiprocessor twice, and one's softmax hides the other's dots
-        )
+    plain_forward = stage == "forward" and window.padding is None and q.shape[3] == v.shape[3] == 64
+    if plain_forward and on_hopper(q) and tiling.own == 128:
+        # It then fits a multiprocessor twice, and one program's softmax hides the other's dots.
+        settings["maxnreg"] = 128
     launch(
         kernel,
         batch * heads * blocks,

@@ -2,6 +2,7 @@
 
 import torch
 
+from fxfuse.kernels.attention.tiling import on_hopper
 from fxfuse.kernels.rel_pos.op import rel_pos_attention, rel_pos_bias
 from fxfuse.kernels.window_attention.op import window_attention
 from tests.kernels.ahead_of_time import CARDS, compile_launches
@@ -23,8 +24,9 @@ def rel_pos(depth, side, dtype=torch.bfloat16):
 
 
 def half_precision():
-    for length in (1024, 1000, 777):
-        window(64, length=length)
+    if on_hopper(torch.empty(0)):  # only there does it have a setting of its own
+        for length in (1024, 1000, 777):
+            window(64, length=length)
     for length in (1024, 777):
         window(128, length=length, key_heads=2, key_padding=torch.ones(length, dtype=torch.bool))
     window(256, torch.float16)
@@ -41,7 +43,7 @@ def fp32_and_bias():
 
 def test_half_precision_uses_tensor_cores_and_compiles_once_for_all_lengths():
     records = compile_launches(half_precision, ["sm_80", "sm_90"])
-    assert len(records) == 2 * 5 * 3
+    assert len(records) == (4 + 5) * 3
     for record in records:
         assert record.tensor_cores and not record.spilled_bytes, record
         if record.card == "sm_80":  # sm_86 gets the same tiles

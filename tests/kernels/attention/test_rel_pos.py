@@ -74,6 +74,16 @@ def test_small_steps(room):
         check_bias(normal("cpu", (3, 4, 70, 12)) + terms, "torch")
 
 
+@pytest.mark.parametrize("width", [4, 50])
+@pytest.mark.parametrize(("term", "value"), [(-900, 1), (900, 1), (600, 1e60)])
+def test_terms_and_values_of_any_size_in_some_rows(term, value, width):
+    shapes = (200, 8), (3 * width, 8), (3 * width, 8), (200, 3), (200, width)
+    q, k, v, rows, columns = normal("cpu", *shapes, dtype=torch.float64)
+    rows[100:110] += term
+    with mock.patch.object(blocked, "step_elements", return_value=1):
+        check_attention((q, k, v * value, rows, columns), "torch")
+
+
 def test_attention_accuracy(dtype, kernels, device):
     def eager(q, k, v, rows, columns):
         return eager_bias(q @ k.mT / 8, rows, columns).softmax(-1) @ v

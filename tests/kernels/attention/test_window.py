@@ -138,8 +138,16 @@ def test_accuracy(dtype, kernels, device):
     assert_accurate(ours, eager, normal(device, *[(160, 64)] * 3, dtype=dtype))
 
 
+@pytest.mark.parametrize(("logit", "value"), [(0, 1), (-900, 1), (900, 1), (600, 1e60)])
+def test_logits_and_values_of_any_size_in_some_rows(logit, value):
+    q, k, v = normal("cpu", (4, 400, 8), (2, 400, 8), (2, 400, 8), dtype=torch.float64)
+    q[2:, 200:, 0], k[..., 0] = logit, 1
+    with mock.patch.object(blocked, "step_elements", return_value=2**13):
+        check((q, k, v * value), "torch", torch.randn_like(q) / value, left=9, right=5, scale=1.0)
+
+
 def test_neither_pass_holds_all_scores():
-    q = torch.randn(8192, 16, requires_grad=True)
+    q = torch.randn(2**15, 16, requires_grad=True)  # the band alone is eight times as large
     assert largest_allocation(lambda: window_attention(q, q, q, 64, 64).sum().backward()) <= 4 * q.nbytes
 
 
