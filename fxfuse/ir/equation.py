@@ -62,7 +62,7 @@ def einsum_shape(equation: str, *shapes: Sequence[int]) -> torch.Size:
     """
     if not isinstance(equation, str):
         raise TypeError(f"the equation must be a string, not {type(equation).__name__}")
-    sizes = [torch.Size(shape) for shape in shapes]
+    sizes = [_as_size(shape) for shape in shapes]
     try:
         if any(size < 0 for shape in sizes for size in shape):
             raise ValueError("a size is negative")
@@ -72,6 +72,15 @@ def einsum_shape(equation: str, *shapes: Sequence[int]) -> torch.Size:
         quoted = ", ".join(str(tuple(shape)) for shape in sizes) or "none"
         raise ValueError(f"einsum {equation!r} on shapes {quoted}: {error}") from None
     return torch.Size(size_of[label] for label in output)
+
+
+def _as_size(shape: Any) -> torch.Size:
+    if isinstance(shape, torch.Tensor):
+        raise TypeError("einsum_shape takes shapes, not tensors: pass each operand's .shape")
+    try:
+        return torch.Size(shape)
+    except TypeError:
+        raise TypeError(f"a shape must be a sequence of whole numbers, not {shape!r}") from None
 
 
 def _split(subscripts: str) -> tuple[str, bool, str]:
