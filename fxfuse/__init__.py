@@ -6,5 +6,6 @@ from fxfuse.explain import explain
 from fxfuse.ir.equation import einsum_shape
 from fxfuse.optimize import optimize
 from fxfuse.passes.shape_prop import EfficientShapeProp
+from fxfuse.rewrite import rewrite
 
-__all__ = ["Backend", "EfficientShapeProp", "einsum_shape", "explain", "ops", "optimize"]
+__all__ = ["Backend", "EfficientShapeProp", "einsum_shape", "explain", "ops", "optimize", "rewrite"]

@@ -3,3 +3,7 @@
 
 class MemoryBudgetError(ValueError):
     """No slicing of a contraction fits `memory_budget`."""
+
+
+class ShapeError(RuntimeError):
+    """A node of a graph fails on fake tensors."""

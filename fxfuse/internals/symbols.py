@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -26,9 +28,16 @@ def size_of(scalar: int | torch.SymInt) -> Size:
     return tidy(expression_of(scalar))
 
 
+class _Scriptable(PythonReferenceAnalysis):
+    @staticmethod
+    def pow_by_natural(base: Any, power: Any) -> Any:
+        """In TorchScript, a power of an int is a float."""
+        return functools.reduce(operator.mul, [base] * power) if isinstance(power, int) else base**power
+
+
 def proxy_for(expression: sympy.Basic, symbols: Mapping[sympy.Symbol, Proxy]) -> Any:
     """Adds the nodes that compute an expression from the nodes of its symbols."""
-    return sympy_interp(PythonReferenceAnalysis, dict(symbols), expression)
+    return sympy_interp(_Scriptable, dict(symbols), expression)
 
 
 class Symbols:
@@ -64,6 +73,15 @@ class Symbols:
     def new_size(self, example: int, name: str) -> Any:
         symbol = self._environment.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
         return self._environment.create_symintnode(symbol, hint=example)
+
+    def new_number(self, example: float, name: str) -> Any:
+        """A symbol of any sign, for an int or a float."""
+        environment = self._environment
+        symbol = environment.create_unspecified_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
+        create = (
+            environment.create_symintnode if isinstance(example, int) else environment.create_symfloatnode
+        )
+        return create(symbol, hint=example)
 
     def guards(self) -> Iterator[sympy.Basic]:
         for guard in self._environment.guards:

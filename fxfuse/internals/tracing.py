@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -32,7 +32,7 @@ def wider_capture() -> Iterator[None]:
         return call_backend(*args, **kwargs)
 
     with (
-        mock.patch.object(opt_einsum.parser, "get_shape", _shape_from_hints),
+        einsum_paths_from_hints(),
         _entry(get_torch_obj_rule_map(), opt_einsum.contract, _ContractAsOneNode),
         _entry(fake_ops, torch.ops.aten.repeat_interleave.Tensor, repeated.repeat_interleave),
         mock.patch.object(OutputGraph, "call_user_compiler", call_user_compiler),
@@ -57,8 +57,12 @@ def size_hint(size: int | torch.SymInt) -> int | None:
     return size if isinstance(size, int) else Symbols(size.node.shape_env).example(size.node.expr)
 
 
-def _shape_from_hints(operand: Any) -> tuple[int, ...]:
+def einsum_paths_from_hints() -> AbstractContextManager[Any]:
     """opt_einsum, which `torch.einsum` asks for a path, would pin every size by calling `int` on it."""
+    return mock.patch.object(opt_einsum.parser, "get_shape", _shape_from_hints)
+
+
+def _shape_from_hints(operand: Any) -> tuple[int, ...]:
     hints = map(size_hint, _get_shape(operand))
     return tuple(1 if hint is None else hint for hint in hints)  # 1 agrees with any other size
 

@@ -65,10 +65,10 @@ def peak_bytes(run: Run, device: torch.device) -> int:
     return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))
 
 
-def describe_machine(device: torch.device) -> dict[str, str]:
+def describe_machine(device: torch.device, *other_packages: str) -> dict[str, str]:
     """The device and the versions that a measurement belongs to."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name()
-    packages = ("fxfuse", "torch", "triton")
+    packages = ("fxfuse", "torch", "triton", *other_packages)
     versions = {name: found.version for name in packages for found in metadata.distributions(name=name)}
     return {"device": name, "python": platform.python_version(), **versions}
 

@@ -35,17 +35,23 @@ def run_passes(
     drivers: list[Driver] = []
     with _contained("shape_prop"):
         EfficientShapeProp(gm).reuse()
-        fake_mode = fake_mode_of([fake_of(node) for node in gm.graph.nodes])
-        if fake_mode and not is_transformed(gm.graph):
-            driver = Driver(gm, fake_mode, current_mode(), is_guarded=True)
-            drivers = [driver, *(body for body in driver.bodies() if not is_transformed(body.module.graph))]
+        drivers = drivers_for(gm, is_guarded=True)
     return run_rules(gm, drivers, options, after_pass)
 
 
+def drivers_for(gm: GraphModule, is_guarded: bool, with_bodies: bool = True) -> list[Driver]:
+    """For a graph whose nodes have their fakes. The first is its own, unless no rule may touch it."""
+    fake_mode = fake_mode_of([fake_of(node) for node in gm.graph.nodes])
+    if not fake_mode or is_transformed(gm.graph):
+        return []
+    driver = Driver(gm, fake_mode, current_mode(), is_guarded)
+    bodies = driver.bodies() if with_bodies else ()
+    return [driver, *(body for body in bodies if not is_transformed(body.module.graph))]
+
+
 def run_rules(
-    gm: GraphModule, drivers: list[Driver], options: Options, after_pass: AfterPass | None
+    gm: GraphModule, drivers: list[Driver], options: Options, after_pass: AfterPass | None = None
 ) -> Findings:
-    """`drivers` are those of the graph and of its bodies."""
     findings = Findings()
     for name in PASS_NAMES:
         for driver in drivers if name in RULES and name not in options.disable else ():

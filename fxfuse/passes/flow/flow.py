@@ -65,7 +65,7 @@ class Flow:
 
     def value_of(self, node: Any) -> Value | None:
         """The value of a node that gives one tensor."""
-        is_tensor = isinstance(node, Node) and node in self.values and isinstance(fake_of(node), Tensor)
+        is_tensor = isinstance(node, Node) and self.values.get(node) and isinstance(fake_of(node), Tensor)
         return self.values[node][0] if is_tensor else None
 
     def is_removable(self, node: Node) -> bool:
