@@ -12,7 +12,8 @@ from torch import Tensor
 from fxfuse.ir.index import Axis, Index, axes_in
 from fxfuse.ir.terms import Element, Number, Pointwise, Term, Total
 from fxfuse.ir.values import Op
-from fxfuse.passes.edit.emitter import Emitter
+from fxfuse.passes.edit.emitter import Emitter, Groups
+from fxfuse.passes.edit.labeled import Labeled
 
 # Scales that were spread along a chain keep its values in range. Gathered in one place, they may not.
 _SCALE_RANGE = 1e12
@@ -38,6 +39,10 @@ class Product:
         return self.scale != 1 or bool(self.symbolic)
 
     @property
+    def is_one(self) -> bool:
+        return not (self.factors or self.divisors or self.is_scaled)
+
+    @property
     def is_usable(self) -> bool:
         in_range = 1 / _SCALE_RANGE <= abs(self.scale) <= _SCALE_RANGE
         return in_range and all(element.is_plain for element in (*self.factors, *self.divisors))
@@ -57,6 +62,20 @@ class Product:
     def substitute(self, values: Mapping[Axis, Index]) -> Product:
         factors, divisors = (tuple(x.substitute(values) for x in xs) for xs in (self.factors, self.divisors))
         return replace(self, factors=factors, divisors=divisors)
+
+    def inverse(self) -> Product:
+        symbolic = tuple((number, not divides) for number, divides in self.symbolic)
+        return Product(self.divisors, self.factors, scale=1 / self.scale, symbolic=symbolic)
+
+    def tensor(self, emit: Emitter, groups: Groups, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A product that sums nothing, with one dim for each group. `like` gives the device."""
+        dtype, elements = dtype or like.dtype, (*self.factors, *self.divisors)
+        axes = tuple(dict.fromkeys(axis for element in elements for axis in element.axes))
+        parts = [emit.view(element).to(dtype).aligned(axes) for element in elements]
+        result = parts.pop(0) if self.factors else like.new_ones([], dtype=dtype)
+        for place, part in enumerate(parts, 1 if self.factors else 0):
+            result = result * part if place < len(self.factors) else result / part
+        return emit.grouped(Labeled(self.scaled(emit, result), axes), groups)
 
     def scaled(self, emit: Emitter, tensor: Tensor) -> Tensor:
         for number, divides in self.symbolic:

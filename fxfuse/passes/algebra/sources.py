@@ -89,7 +89,7 @@ def rounds_on_purpose(cast: Op) -> bool:
 
 
 def _made_from(dtype: torch.dtype, value: Value, time: int, depth: int) -> bool:
-    if value.dtype == dtype or value.dtype == torch.bool:
+    if value.dtype == dtype or not (value.dtype.is_floating_point or value.dtype.is_complex):
         return True
     op = producer(value, time)
     if op is None or not depth or not (is_move(op) or op.name in (*TOTALS, *SCALINGS, *SUMS)):

@@ -1,0 +1,1 @@
+"""The `outer_linear` rewrite: a linear layer over summed outer products."""

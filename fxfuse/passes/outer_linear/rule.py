@@ -1,0 +1,144 @@
+"""Fuses an outer product into the linear layer that reads it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+
+from fxfuse.errors import MemoryBudgetError
+from fxfuse.ir.index import axes_in
+from fxfuse.ir.terms import Element
+from fxfuse.ir.values import Op
+from fxfuse.kernels.dispatch import has_triton
+from fxfuse.kernels.outer_linear.arguments import DTYPES
+from fxfuse.kernels.outer_linear.design import Design, choose_design
+from fxfuse.passes.algebra.as_written import cost_as_written
+from fxfuse.passes.algebra.expander import PRODUCTS, Expander
+from fxfuse.passes.algebra.product import Product
+from fxfuse.passes.algebra.sources import TOTALS, Source, source_of_value, sources_of
+from fxfuse.passes.lift.arithmetic import CASTS, SUMS
+from fxfuse.passes.lift.assembly import JOINS
+from fxfuse.passes.lift.products import MATMULS
+from fxfuse.passes.lift.views import RESHAPES
+from fxfuse.passes.outer_linear.call import Call, call_for
+from fxfuse.passes.outer_linear.descent import chunks_of
+from fxfuse.passes.outer_linear.near_miss import obstacle
+from fxfuse.passes.site import Decline, Proposal, Site
+from fxfuse.planner.cost import Cost, loop_cost
+
+_ROOTS = PRODUCTS | {*SUMS, *JOINS}
+_DEPTH = 10
+_LAUNCHES_PER_BLOCK, _LAUNCHES_PER_CALL = 6, 20
+
+
+def outer_linear(site: Site) -> Proposal | None:
+    if site.value.dtype not in DTYPES or not any(op.name in _ROOTS for op in site.ops):
+        return None
+    source = source_of_value(site, site.value, site.flow.times[site.node].stop, None)
+    if not _may_be_layer(site, source, _DEPTH):
+        return None
+    root, expander = site.root(), Expander(site)
+    chunks = chunks_of(expander, root)
+    call = call_for(expander, chunks, root.index) if chunks else None
+    if call is None:
+        if source.name in TOTALS and (reason := obstacle(expander, root)):
+            raise Decline(reason)
+        return None
+    if _is_factored_weight(call, root) or not (chunks[1:] or chunks[0].after.is_one):
+        return None
+    ops = {op for chunk in chunks for op in chunk.ops}
+    layer = max((op for op in ops if op.name in TOTALS), key=lambda op: op.time)
+    dtype, before = _work_dtype(expander, call, ops), cost_as_written(site, ops)
+    try:
+        design = _design(site, call, dtype)
+    except MemoryBudgetError:  # the planner may still meet the budget
+        return None
+    after = _cost(site, design)
+    site.sweep.considered.update(op for op in ops if not chunks[1:] or op.name not in TOTALS)
+    site.require_gain(before, after, layer)
+    summary = "an outer product and its linear layer" + f", in {len(chunks)} chunks," * bool(chunks[1:])
+    return Proposal(
+        root,
+        lambda emit: call.build(emit, dtype, site.options).to(root.dtype),
+        f"{summary} as outer_linear",
+        design.name,
+        before,
+        after,
+        layer,
+    )
+
+
+def _may_be_layer(site: Site, source: Source, depth: int) -> bool:
+    """From names and sizes alone, since lifting every layer of a model would be slow."""
+    if source.op is None or source.other_reader or source.name not in _ROOTS or not depth:
+        return False
+    inner = sources_of(site, source.op)
+    if source.name not in MATMULS and not _broadcasts(source.op):
+        return any(_may_be_layer(site, each, depth - 1) for each in inner[:2])
+    if source.name == "einsum" and len(inner) > 2:
+        return True
+    sums_two_dims = source.name in ("einsum", "tensordot") or source.name not in MATMULS
+    return any(_may_be_outer(site, each, sums_two_dims, _DEPTH) for each in inner)
+
+
+def _may_be_outer(site: Site, source: Source, is_merged: bool, depth: int) -> bool:
+    op = source.op
+    if op is None or not op.reads or op.name in ("linear", "addmm") or not depth:
+        return False
+    is_merged = is_merged or any(move.name in RESHAPES for move in source.moves)
+    if op.name in MATMULS or _broadcasts(op):
+        return is_merged
+    largest = max(op.reads, key=lambda value: site.facts.example(math.prod(value.shape)))
+    return _may_be_outer(site, source_of_value(site, largest, op.time, op), is_merged, depth - 1)
+
+
+def _broadcasts(op: Op) -> bool:
+    """Whether it multiplies two tensors into a larger one."""
+    if op.name not in ("mul", "multiply") or len(op.reads) != 2:
+        return False
+    return all(value.shape != op.result.shape or 0 in value.fake.stride() for value in op.reads)
+
+
+def _is_factored_weight(call: Call, root: Element) -> bool:
+    """A Kronecker or tensor-train weight makes the same network, and the planner does better on it."""
+    z, weight = call.output["z"], call.chunks[0].operands["weight"].factors[0]
+    is_parameter = isinstance(weight.value.storage.values[0].fake, torch.nn.Parameter)
+    return bool(z) and axes_in(root.index)[-1] not in z and not is_parameter
+
+
+def _work_dtype(expander: Expander, call: Call, ops: set[Op]) -> torch.dtype:
+    dtype, work = expander.dtype, expander.work_dtype(Product(ops=tuple(ops)))
+    operands = [chunk.operands[name] for chunk in call.chunks for name in ("a", "b", "weight")]
+    if dtype == torch.float16:  # a sum or a factor that the original kept in range may overflow
+        is_moved = any(op.name == "mean" for op in ops) or any(x.divisors or x.factors[1:] for x in operands)
+        return torch.promote_types(work, torch.float32) if is_moved else work
+    is_exact = all(_was(expander, factor, dtype) for operand in operands for factor in operand.factors)
+    return dtype if dtype == torch.bfloat16 and is_exact else work
+
+
+def _was(expander: Expander, element: Element, dtype: torch.dtype) -> bool:
+    casts = [move for move in expander.source(element).moves if move.name in CASTS]
+    return dtype in (element.dtype, *(cast.first.dtype for cast in casts))
+
+
+def _design(site: Site, call: Call, dtype: torch.dtype) -> Design:
+    sizes = [
+        sum(site.count(chunk.axes(role)) for chunk in (call.chunks if role == call.cut else call.chunks[:1]))
+        for role in "nijmcez"
+    ]
+    kernels = site.options.kernels if has_triton() or site.options.target else "torch"
+    return choose_design(*sizes, dtype, site.machine.on_gpu, kernels, site.options.memory_budget)
+
+
+def _cost(site: Site, design: Design) -> Cost:
+    machine, (batch, i, j, _, _, _, z) = site.machine, design.sizes
+    blocks = math.prod(-(size // -block) for size, block in zip(design.sizes, design.block))
+    seconds = design.cost() / machine.matmul_rate(design.work_dtype if design.widened else design.dtype)
+    seconds += machine.launch_seconds * (_LAUNCHES_PER_CALL + _LAUNCHES_PER_BLOCK * blocks)
+    result = loop_cost(machine, 0, batch * i * j * z * design.dtype.itemsize)
+    if site.needs_grad(site.value):
+        seconds *= 3 + design.share_recomputed
+    scratch = design.scratch_bytes
+    return replace(result, seconds=seconds + result.seconds) + Cost(0, design.flops, scratch, scratch)
