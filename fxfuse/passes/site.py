@@ -121,10 +121,10 @@ class Site:
         meets_budget = budget is not None and after.scratch_bytes <= budget < before.scratch_bytes
         return self.options.force or meets_budget or after.beats(before)
 
-    def require_gain(self, before: Cost, after: Cost) -> None:
+    def require_gain(self, before: Cost, after: Cost, op: Op | None = None) -> None:
         if not self.gains(before, after):
             times = f"{after.seconds * 1e3:.2g} ms against {before.seconds * 1e3:.2g} ms as written"
-            raise Decline(f"no clear gain at these sizes: an estimated {times}")
+            raise Decline(f"no clear gain at these sizes: an estimated {times}", op)
 
 
 Rule = Callable[[Site], Proposal | None]

@@ -104,6 +104,12 @@ class Design:
         return 2 * middle * (before + after)
 
     @property
+    def share_recomputed(self) -> float:
+        """The part of the forward pass that the backward repeats."""
+        _, before, after = self._products()
+        return before / (before + after)
+
+    @property
     def work_dtype(self) -> torch.dtype:
         """The dtype of what passes between the two products."""
         may_overflow = self.weight_first and self.dtype == torch.float16

@@ -123,7 +123,9 @@ def _terms(expander: Expander, chunk: Chunk, place: int, term: Term, steps: int)
         chunk, place = replace(chunk, product=Product((chunk.product.factors[place],)), after=outside), 0
     chunks, addends = [], []
     for each in terms:
-        found = _multiplied(expander, replace(chunk, is_part=True), place, each, steps) if each.factors else []
+        found = (
+            _multiplied(expander, replace(chunk, is_part=True), place, each, steps) if each.factors else []
+        )
         if found and (found[0].joined, found[0].addends) == (chunk.joined, chunk.addends):
             chunks += found
         elif chunk.weights or each.loops or not each.is_usable:

@@ -11,9 +11,8 @@ from fxfuse.errors import MemoryBudgetError
 from fxfuse.ir.index import axes_in
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
-from fxfuse.kernels.dispatch import has_triton
 from fxfuse.kernels.outer_linear.arguments import DTYPES
-from fxfuse.kernels.outer_linear.design import Design, choose_design
+from fxfuse.kernels.outer_linear.design import Design, Sizes, choose_design
 from fxfuse.passes.algebra.as_written import cost_as_written
 from fxfuse.passes.algebra.expander import PRODUCTS, Expander
 from fxfuse.passes.algebra.product import Product
@@ -56,7 +55,7 @@ def outer_linear(site: Site) -> Proposal | None:
     except MemoryBudgetError:  # the planner may still meet the budget
         return None
     after = _cost(site, design)
-    site.sweep.considered.update(op for op in ops if not chunks[1:] or op.name not in TOTALS)
+    site.sweep.considered.update(ops)
     site.require_gain(before, after, layer)
     summary = "an outer product and its linear layer" + f", in {len(chunks)} chunks," * bool(chunks[1:])
     return Proposal(
@@ -128,8 +127,8 @@ def _design(site: Site, call: Call, dtype: torch.dtype) -> Design:
         sum(site.count(chunk.axes(role)) for chunk in (call.chunks if role == call.cut else call.chunks[:1]))
         for role in "nijmcez"
     ]
-    kernels = site.options.kernels if has_triton() or site.options.target else "torch"
-    return choose_design(*sizes, dtype, site.machine.on_gpu, kernels, site.options.memory_budget)
+    options = site.options
+    return choose_design(*Sizes(*sizes), dtype, site.machine.on_gpu, options.kernels, options.memory_budget)
 
 
 def _cost(site: Site, design: Design) -> Cost:
