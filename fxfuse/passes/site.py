@@ -63,7 +63,7 @@ class Site:
         self.flow, self.options = sweep.editor.flow, sweep.options
         self.ops, self.mode = self.flow.ops_of(node), self.flow.modes[node]
         self.facts = Facts(sweep.symbols)
-        self.reader = Reader(self.mode, self.facts)
+        self.reader = Reader(self.mode, self.facts, value)
 
     @staticmethod
     def at(sweep: Sweep, node: Node) -> Site | None:

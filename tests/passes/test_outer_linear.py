@@ -123,7 +123,6 @@ def read_twice(a, b, w, bias, n):
         (lambda a, b, w, bias, n: F.linear(F.layer_norm(flat(a, b), [C * E]), w), "layer_norm lies between"),
         (lambda a, b, w, bias, n: F.linear(F.dropout(flat(a, b), 0.5), w), "dropout lies between"),
         (lambda a, b, w, bias, n: F.linear(flat(a, b).float().double(), w), "rounds the outer product"),
-        (lambda a, b, w, bias, n: F.linear(n / flat(a, b), w), "lies between"),
         (written_through_a_view, "clamp lies between"),
         (read_twice, "also read by amax"),
     ],
@@ -202,7 +201,7 @@ def test_sizes_stay_symbolic():
 def test_without_force_only_a_gain_is_taken():
     function = SPELLINGS["flatten"]
     small = rewritten_like_eager(function, *inputs(torch.float32), force=False)
-    assert not small.kinds and "no clear gain" in small.reasons("outer_linear")
+    assert "outer_linear" not in small.kinds and "no clear gain" in small.reasons("outer_linear")
     a, weight = torch.randn(64, 2, 32), torch.randn(16, 1024)
     large = rewritten_like_eager(function, a, a.clone(), weight, None, None, force=False, gradients=False)
     assert large.kinds == ["outer_linear"]

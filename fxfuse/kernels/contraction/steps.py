@@ -30,7 +30,7 @@ def run_plan(
 
     for number, step in enumerate(plan.steps, count):
         if step.groups:
-            tensors[number] = _matmul(*map(take, step.tensors), groups=step.groups), step.result
+            tensors[number] = _matmul(take(step.tensors[0]), take(step.tensors[1]), step.groups), step.result
         else:
             tensors[number] = _loop([*map(take, step.tensors)], step.result), step.result
     return arranged(*take(count + len(plan.steps) - 1), plan.network.output)

@@ -36,7 +36,8 @@ class Chooser:
 
     def best(self, variants: Variants, output: Axes, is_whole: bool = True) -> Scheme:
         """`is_whole` is false for a part of the result."""
-        other, budget = None, self.site.options.memory_budget
+        other: Scheme | None = None
+        budget = self.site.options.memory_budget
         try:
             if isinstance(variants.other, Spread):
                 other = self.added(variants.other.terms, output)

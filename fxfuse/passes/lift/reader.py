@@ -33,8 +33,8 @@ class Reader:
     Autocast is no barrier: every term carries the dtype that it was computed in.
     """
 
-    def __init__(self, mode: Mode, facts: Facts) -> None:
-        self.mode, self.facts = mode, facts
+    def __init__(self, mode: Mode, facts: Facts, replaced: Value | None = None) -> None:
+        self.mode, self.facts, self._replaced = mode, facts, replaced
         self.passed: set[Op] = set()
 
     def define(self, element: Element) -> Term | None:
@@ -61,8 +61,8 @@ class Reader:
         is_empty = 0 in value.shape or (op.name not in assembly.JOINS and any(0 in x.shape for x in op.reads))
         if is_empty or not self.mode.grad:
             return not is_empty
-        if value.escapes and value.fake.requires_grad:  # the caller may hook it, or ask for its gradient
-            return False
+        if value.escapes and value.fake.requires_grad and value is not self._replaced:
+            return False  # the caller may hook it, or ask for its gradient
         if op.name == "clone" and value.dtype.is_floating_point and op.first.storage.exposed_at is not None:
             return False  # autograd would save the original, which other code may go on to write
         return op.mode.grad or not any(x.dtype.is_floating_point or x.dtype.is_complex for x in op.reads)

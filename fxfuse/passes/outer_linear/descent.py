@@ -66,7 +66,7 @@ def _multiplied(expander: Expander, chunk: Chunk, place: int, inner: Product, st
     factors, below = narrow.factors, replace(chunk, product=chunk.product.times(narrow, place))
     every = {axis for factor in factors for axis in factor.axes}
     widest = [n for n, factor in enumerate(factors) if set(factor.axes) == every]
-    if not below.product.is_usable:
+    if not (factors and below.product.is_usable):
         return []
     if widest:  # the op only scales or sums one of its factors
         widest.sort(key=lambda n: expander.source(factors[n]).op is None)
@@ -121,25 +121,24 @@ def _terms(expander: Expander, chunk: Chunk, place: int, term: Term, steps: int)
         if outside.loops or chunk.addends:
             return []
         chunk, place = replace(chunk, product=Product((chunk.product.factors[place],)), after=outside), 0
-    chunks, addends = [], []
-    for each in terms:
-        found = (
-            _multiplied(expander, replace(chunk, is_part=True), place, each, steps) if each.factors else []
-        )
-        if found and (found[0].joined, found[0].addends) == (chunk.joined, chunk.addends):
-            chunks += found
-        elif chunk.weights or each.loops or not each.is_usable:
-            return []
-        else:
-            addends.append(each)
-    if chunk.is_part and len(chunks) > 1:
+    if not all(each.is_usable for each in terms):
         return []
-    if addends and len(chunks) <= 1 and not chunk.is_part and terms[0].factors:  # it may hold a `cat`
-        chunk = replace(chunk, addends=tuple(terms[1:]))
-        is_simple = all(not x.loops and x.is_usable for x in terms[1:])
-        if not chunks:
-            return _multiplied(expander, chunk, place, terms[0], steps) if is_simple else []
-    return [replace(found, addends=found.addends + tuple(addends)) for found in chunks]
+    part = replace(chunk, is_part=True)
+    matches = [] if chunk.is_part else [_multiplied(expander, part, place, x, steps) for x in terms]
+    chunks = [found for match in matches for found in match]
+    addends = tuple(each for each, match in zip(terms, matches) if not match)
+    if chunk.weights:
+        return [] if addends else chunks
+    if chunks[1:]:
+        return [] if any(x.loops for x in addends) else [replace(x, addends=addends) for x in chunks]
+    for main in terms[:2]:
+        addends = tuple(each for each in terms if each is not main)
+        is_simple = not any(x.loops for x in addends)
+        if is_simple and (
+            chunks := _multiplied(expander, replace(chunk, addends=addends), place, main, steps)
+        ):
+            return chunks
+    return []
 
 
 def _summands(expander: Expander, term: Term) -> list[Product]:

@@ -33,7 +33,7 @@ def obstacle(expander: Expander, root: Element) -> str | None:
 def _product_in(term: Term | None) -> Product | None:
     if isinstance(term, Pointwise) and term.name == "add":
         term = term.operands[0]
-    return term and product_of(term)
+    return product_of(term) if term else None
 
 
 def _product_under(site: Site, element: Element) -> tuple[Product | None, list[Op]]:

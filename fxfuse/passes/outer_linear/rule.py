@@ -69,17 +69,18 @@ def outer_linear(site: Site) -> Proposal | None:
     )
 
 
-def _may_be_layer(site: Site, source: Source, depth: int) -> bool:
+def _may_be_layer(site: Site, source: Source, depth: int, is_term: bool = False) -> bool:
     """From names and sizes alone, since lifting every layer of a model would be slow."""
     if source.op is None or source.other_reader or source.name not in _ROOTS or not depth:
         return False
     inner = sources_of(site, source.op)
     if source.name not in MATMULS and not _broadcasts(source.op):
-        return any(_may_be_layer(site, each, depth - 1) for each in inner[:2])
+        return any(_may_be_layer(site, x, depth - 1, is_term or source.name in SUMS) for x in inner[:2])
     if source.name == "einsum" and len(inner) > 2:
         return True
-    sums_two_dims = source.name in ("einsum", "tensordot") or source.name not in MATMULS
-    return any(_may_be_outer(site, each, sums_two_dims, _DEPTH) for each in inner)
+    # A matmul sums two dims only if a reshape merged them, or a loop runs over one.
+    is_merged = is_term or source.name in ("einsum", "tensordot") or source.name not in MATMULS
+    return any(_may_be_outer(site, each, is_merged, _DEPTH) for each in inner)
 
 
 def _may_be_outer(site: Site, source: Source, is_merged: bool, depth: int) -> bool:
