@@ -22,7 +22,7 @@ Piece = tuple[slice, slice | Tensor]
 def scale(packed: Tensor, weights: Tensor, offsets: Tensor, divide: bool, out: Tensor) -> None:
     operation = torch.div if divide else torch.mul
     # Operands of another dtype than the result's are cast into scratch of their own size.
-    scratch_per_row = (weights if packed.dtype == weights.dtype else packed)[0].numel()
+    scratch_per_row = (weights if packed.dtype == weights.dtype == out.dtype else packed)[0].numel()
     for rows, segments in _pieces(offsets, len(packed), weights[0].numel(), scratch_per_row):
         operation(packed[rows], _take(weights, segments), out=out[rows])
 

@@ -69,8 +69,9 @@ def scale_segments(
     kernels: str = "auto",
     divide: bool = False,
     in_place: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Both public functions, and the exact division of floating-point tensors that rewrites also need."""
+    """Both public functions, with the exact division and the choice of result dtype that rewrites need."""
     _check_operands(packed, weights, in_place)
     dim = _checked_dim(packed, dim)
     values = packed
@@ -83,17 +84,20 @@ def scale_segments(
     bounds = _bounds(lengths, offsets)
     weights = _aligned(weights, values, dim, bounds.shape[0] - (lengths is None))
     arguments = (weights, bounds, lengths is not None, dim, divide, kernel_choice(kernels))
+    promoted = torch.promote_types(packed.dtype, weights.dtype)
 
     if not in_place:
-        out = registration.scale(values, *arguments)
+        out = registration.scale(values, *arguments, dtype or promoted)
         return with_values(packed, out) if packed.is_nested else out
     if not (torch.is_grad_enabled() and (packed.requires_grad or weights.requires_grad)):
         registration.scale_(values, *arguments)
         return packed
     # Autograd cannot record a custom op that writes, nor `copy_` into a nested tensor.
     if packed.is_nested:
-        return packed.mul_(with_values(packed, registration.scale(torch.ones_like(values), *arguments)))
-    return packed.copy_(registration.scale(packed.clone() if weights.requires_grad else packed, *arguments))
+        repeated = registration.scale(torch.ones_like(values), *arguments, promoted)
+        return packed.mul_(with_values(packed, repeated))
+    saved = packed.clone() if weights.requires_grad else packed
+    return packed.copy_(registration.scale(saved, *arguments, packed.dtype))
 
 
 def _check_operands(packed: Tensor, weights: Tensor, in_place: bool) -> None:

@@ -35,8 +35,8 @@ def _segments_first(x: Tensor, dim: int) -> Tensor:
     return x.transpose(0, dim) if dim else x
 
 
-def _empty_result(packed: Tensor, weights: Tensor, *_: Any) -> Tensor:
-    return torch.empty_like(packed, dtype=torch.promote_types(packed.dtype, weights.dtype))
+def _empty_result(packed: Tensor, *arguments: Any) -> Tensor:
+    return torch.empty_like(packed, dtype=arguments[-1])
 
 
 def _empty_gradients(
@@ -46,11 +46,13 @@ def _empty_gradients(
     return [grad_weights, _empty_grad_packed(grad, packed)] if needs_packed else [grad_weights]
 
 
+def _gradient_dtype(incoming: torch.dtype, own: torch.dtype) -> torch.dtype:
+    """A complex gradient of a real tensor is narrowed afterwards."""
+    return own if torch.can_cast(incoming, own) else incoming
+
+
 def _empty_grad_packed(grad: Tensor, packed: Tensor) -> Tensor:
-    """Autograd narrows it where that loses more than precision, as from complex to real."""
-    return torch.empty_like(
-        packed, dtype=packed.dtype if torch.can_cast(grad.dtype, packed.dtype) else grad.dtype
-    )
+    return torch.empty_like(packed, dtype=_gradient_dtype(grad.dtype, packed.dtype))
 
 
 def _scale_into(
@@ -72,10 +74,17 @@ def _scale_into(
 
 @custom_op("segment_mul")
 def scale(
-    packed: Tensor, weights: Tensor, bounds: Tensor, are_lengths: bool, dim: int, divide: bool, kernels: str
+    packed: Tensor,
+    weights: Tensor,
+    bounds: Tensor,
+    are_lengths: bool,
+    dim: int,
+    divide: bool,
+    kernels: str,
+    dtype: torch.dtype,
 ) -> Tensor:
     return _scale_into(
-        _empty_result(packed, weights), packed, weights, bounds, are_lengths, dim, divide, kernels
+        _empty_result(packed, dtype), packed, weights, bounds, are_lengths, dim, divide, kernels
     )
 
 
@@ -107,7 +116,8 @@ def _backward(
     """The gradient of `weights` and, if needed, that of `packed`. Both operands arrive conjugated."""
     path, offsets = _path_and_offsets(packed, weights, bounds, are_lengths, dim, kernels)
     grad_packed = [_empty_grad_packed(grad, packed)] if needs_packed else []
-    sums = weights.new_empty(weights.shape, dtype=torch.promote_types(grad.dtype, torch.float32))
+    widest = torch.promote_types(torch.promote_types(grad.dtype, weights.dtype), torch.float32)
+    sums = weights.new_empty(weights.shape, dtype=widest)
     grad, packed, weights, by_segment = (_segments_first(x, dim) for x in (grad, packed, weights, sums))
     if grad.numel():
         out = _segments_first(grad_packed[0], dim) if needs_packed else None
@@ -121,8 +131,8 @@ def _backward(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    packed, weights, bounds, *ctx.settings = inputs
-    ctx.packed_is_complex = packed.is_complex()
+    packed, weights, bounds, *ctx.settings, _ = inputs
+    ctx.packed_dtype = packed.dtype
     ctx.save_for_backward(packed if ctx.needs_input_grad[1] else None, weights, bounds)
 
 
@@ -133,7 +143,7 @@ def _differentiable_grad_weights(
     weights = weights.view_as(weights)  # keeps it apart where `packed` was computed from it
     lengths = (bounds if are_lengths else bounds.diff()).to(weights.device, torch.int64)
     out = segment_mul_reference(packed, weights, lengths, dim, divide)
-    return torch.autograd.grad(out, weights, grad, create_graph=True)[0]
+    return torch.autograd.grad(out, weights, grad.to(out.dtype), create_graph=True)[0]
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -146,10 +156,11 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         found = _backward(grad, packed.conj(), weights.conj(), needs_packed, bounds, *ctx.settings)
         grad_weights, grad_packed = found if needs_packed else (*found, None)
     if needs_packed and grad_packed is None:
-        grad_packed = scale(grad, weights.conj(), bounds, *ctx.settings)
-    if grad_packed is not None and grad_packed.is_complex() and not ctx.packed_is_complex:
+        dtype = _gradient_dtype(grad.dtype, ctx.packed_dtype)
+        grad_packed = scale(grad, weights.conj(), bounds, *ctx.settings, dtype)
+    if grad_packed is not None and grad_packed.is_complex() and not ctx.packed_dtype.is_complex:
         grad_packed = grad_packed.real
-    return grad_packed, grad_weights, None, None, None, None, None
+    return grad_packed, grad_weights, None, None, None, None, None, None
 
 
 scale.register_fake(_empty_result)

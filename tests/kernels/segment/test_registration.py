@@ -82,7 +82,8 @@ def test_opcheck(device):
     packed, weights = torch.randn(2, 5, device=device).T, torch.randn(3, 1, device=device)
     rest = torch.tensor(LENGTHS, device=device), True, 0, False, "auto"
     torch.library.opcheck(registration.scale_, (packed, weights, *rest))
-    torch.library.opcheck(registration.scale, (packed.requires_grad_(), weights.requires_grad_(), *rest))
+    leaves = packed.requires_grad_(), weights.requires_grad_()
+    torch.library.opcheck(registration.scale, (*leaves, *rest, torch.float32))
 
 
 @pytest.mark.parametrize("op", [segment_mul, segment_mul_])
