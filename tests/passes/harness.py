@@ -5,6 +5,7 @@ import copy
 import torch
 from torch.utils._pytree import tree_leaves
 
+from fxfuse.internals.compiler import compile_apart
 from fxfuse.ir.findings import Findings
 from fxfuse.options import parse_options
 from fxfuse.passes.pipeline import run_passes
@@ -18,7 +19,11 @@ class Rewritten:
     def __init__(self, function, dynamic=None, **options):
         self.graphs, self.findings = [], Findings()
         self._options, _ = parse_options({"force": True, **options})
-        self._compiled = torch.compile(function, backend=self._backend, dynamic=dynamic)
+
+        def call(*args, **kwargs):
+            return function(*args, **kwargs)
+
+        self._compiled = compile_apart(call, self._backend, dynamic=dynamic, fullgraph=False)
 
     def __call__(self, *args, **kwargs):
         return self._compiled(*args, **kwargs)
