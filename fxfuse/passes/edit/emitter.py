@@ -35,9 +35,9 @@ class Emitter:
     def number(self, number: Number) -> Any:
         return self.size(number.value) if hasattr(number.value, "free_symbols") else number.value
 
-    def view(self, element: Element) -> Labeled:
-        """A plain element, for all values of its axes."""
-        tensor = self.tensor(element.value, element.time)
+    def view(self, element: Element, itself: bool = False) -> Labeled:
+        """A plain element, for all values of its axes. With `itself` it can be written through."""
+        tensor = self.itself(element.value) if itself else self.tensor(element.value, element.time)
         axes: list[tuple[Axis, ...]] = []
         for entry, size in zip(element.index, element.value.shape):
             parts = radix_axes(entry)
