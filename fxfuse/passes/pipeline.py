@@ -18,6 +18,7 @@ from fxfuse.options import KINDS, Options
 from fxfuse.passes.contraction.rule import contraction
 from fxfuse.passes.driver import Driver
 from fxfuse.passes.outer_linear.rule import outer_linear
+from fxfuse.passes.segment.rule import segment
 from fxfuse.passes.shape_prop import EfficientShapeProp, fake_of
 from fxfuse.passes.site import Rule
 
@@ -25,6 +26,7 @@ AfterPass = Callable[[str, GraphModule], None]
 PASS_NAMES = ("shape_prop", *KINDS)
 RULES: dict[str, Rule] = {
     "outer_linear": outer_linear,
+    "segment": segment,
     "contraction": contraction,
 }
 _warned: set[str] = set()
