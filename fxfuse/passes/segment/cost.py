@@ -49,7 +49,7 @@ class Costs:
         return cost.with_gradients(self._trains)
 
     def repeating(self, temporaries: list[Value], in_place: bool) -> Cost:
-        """`temporaries` hold something for each row. Inductor fuses all but the ids of a `repeat_interleave`."""
+        """Inductor fuses away all these temporaries but the ids inside a `repeat_interleave`."""
         machine, cost = self._machine, self._pass(in_place)
         for value in temporaries:
             size, op = self._site.facts.example(product(value.shape)) * value.dtype.itemsize, value.op
