@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -56,8 +56,8 @@ def scale_and_sum(
     width = triton.cdiv(column_count, tile.columns) if sum_columns else column_count
     sums = total.new_zeros(*batch, len(offsets) - 1, width)
     carries = total.new_zeros(*batch, triton.cdiv(row_count, tile.rows), width)
-    scaling = {"weights": weights, "out": outs[0], "divide": divide} if outs else {}
-    summing = {"factor": packed, "sums": sums, "carries": carries, "sum_columns": sum_columns}
+    scaling: dict[str, Any] = {"weights": weights, "out": outs[0], "divide": divide} if outs else {}
+    summing: dict[str, Any] = {"factor": packed, "sums": sums, "carries": carries, "sum_columns": sum_columns}
     _launch(grad, tile, offsets, offset_scale, **scaling, **summing)
 
     # The carries are a shorter packed tensor of the same segments, with a row for each tile.

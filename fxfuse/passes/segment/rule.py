@@ -36,7 +36,7 @@ def segment(site: Site) -> Proposal | None:
     proposal = _repeated(site, op) if is_scaling(op) else None
     if proposal is None and op.written and op not in site.sweep.considered:
         loop = loop_ending_at(site, op)
-        return loop and (_in_place(site, loop) or _assembled(site, loop))
+        return (_in_place(site, loop) or _assembled(site, loop)) if loop else None
     return proposal
 
 
@@ -62,7 +62,7 @@ def _repeated(site: Site, op: Op) -> Proposal | None:
         made = [x.result for x in site.reader.passed if not x.is_view and not x.written]
         temporaries = [value for value in made if _other_reader(site, value) is None]
         before = Costs(site, match).repeating(temporaries, bool(op.written))
-        return _proposal(site, root, match, "repeated weights", before, op, op.written and [op])
+        return _proposal(site, root, match, "repeated weights", before, op, [op] if op.written else [])
     return None
 
 

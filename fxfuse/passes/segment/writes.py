@@ -22,11 +22,11 @@ from fxfuse.passes.site import Decline, Site, describe
 
 @dataclass(frozen=True)
 class Turn:
-    """One turn of the loop: `write` puts `product` into `size` rows from `start`, or into none."""
+    """One turn of the loop: `write` puts `product` into `size` rows from `start`."""
 
     write: Op
     product: Op
-    start: Size | None
+    start: Size  # None where the slice is empty
     size: Size
 
     @property
