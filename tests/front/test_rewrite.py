@@ -113,6 +113,11 @@ def test_the_result_scripts_saves_exports_and_compiles(kept):
     torch.testing.assert_close(again(*inputs), model(*inputs), rtol=1e-4, atol=1e-4)
 
 
+def test_an_einsum_gets_its_order_written_out_since_torchscript_goes_from_left_to_right():
+    gm = symbolic_trace(lambda q, k, v: torch.einsum("bic,bjc,bjd->bid", q, k, v))
+    assert "einsum" not in fxfuse.rewrite(gm, qkv()).code
+
+
 def test_a_graph_with_one_of_the_ops_scripts_too():
     model = Outer()
     new = fxfuse.rewrite(symbolic_trace(model), outer_inputs(), force=True)

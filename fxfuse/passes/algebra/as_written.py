@@ -108,16 +108,16 @@ def _matmul_cost(site: Site, op: Op) -> Cost:
         return Cost()
     network, _ = network_of(site, found.factors, memory_order_of(site, result), result.dtype)
     count = len(network.operands)
-    if count > 2 and (op.name == "bilinear" or is_unplanned_einsum(op)):
+    if count > 2 and (op.name == "bilinear" or is_unplanned_einsum(site, op)):
         order = tuple((count + n - 2 if n > 1 else 0, n) for n in range(1, count))
         cost = plan_for(network, order, site.machine, only_matmuls=True).cost
         return replace(cost, seconds=cost.seconds * (_BILINEAR_SLOWDOWN if op.name == "bilinear" else 1))
     return ranked_plans(network, site.machine, only_matmuls=True)[0].cost
 
 
-def is_unplanned_einsum(op: Op) -> bool:
-    """Torch contracts it from left to right."""
-    return op.name == "einsum" and len(op.reads) > 2 and op["path"] is None
+def is_unplanned_einsum(site: Site, op: Op) -> bool:
+    """Torch contracts it from left to right, as TorchScript does any in a graph that `rewrite` returns."""
+    return op.name == "einsum" and len(op.reads) > 2 and (op["path"] is None or not site.sweep.is_guarded)
 
 
 def _total_in(term: Term | None) -> Total | None:

@@ -41,7 +41,7 @@ def contraction(site: Site) -> Proposal | None:
         return None
     before, after = cost_as_written(site, scheme.ops), scheme.cost
     # torch.compile would have given such an einsum a good order, which this must not fall behind.
-    is_owed = any(map(is_unplanned_einsum, scheme.ops)) and after.seconds < before.seconds
+    is_owed = any(is_unplanned_einsum(site, op) for op in scheme.ops) and after.seconds < before.seconds
     if scheme.is_view or not (is_owed or site.gains(before, after)):
         _pass_over(site, terms[0].product, before, after)
         return None
