@@ -15,6 +15,7 @@ from fxfuse.internals.fakes import FakeTensorMode, known_scalar, tree_leaves
 
 _DEPENDS_ON_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _SCALAR_READS = {torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default}
+_DETACHES = {torch.ops.aten.detach.default, torch.ops.aten.detach_.default}
 
 
 class Call(NamedTuple):
@@ -53,6 +54,8 @@ class _Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         if func in _SCALAR_READS and (number := known_scalar(args[0])) is not None:
             return number
+        if func in _DETACHES and self._has_just_made(args[0]):
+            return args[0]
         if self.calls and not self.compute:
             raise _SeveralCalls
         bound = _bind(func, args, kwargs)
@@ -74,6 +77,14 @@ class _Recorder(TorchDispatchMode):
             result = self.expected
         self.calls.append(Call(func, bound, written, result))
         return result
+
+    def _has_just_made(self, tensor: torch.Tensor) -> bool:
+        """Under a dispatch mode, `arange`, `tensor` and their kin detach what they make."""
+        if not self.calls or self.calls[-1].result is not tensor:
+            return False
+        call = self.calls[-1]
+        is_factory = not any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(call.args))
+        return is_factory or call.name.startswith("lift_fresh")
 
 
 def record_calls(
