@@ -15,6 +15,8 @@ from fxfuse.internals.fakes import fake_mode_of
 from fxfuse.internals.switches import current_mode, is_transformed
 from fxfuse.ir.findings import Findings
 from fxfuse.options import KINDS, Options
+from fxfuse.passes.attention.rel_pos_rule import rel_pos
+from fxfuse.passes.attention.window_rule import window_attention
 from fxfuse.passes.contraction.rule import contraction
 from fxfuse.passes.driver import Driver
 from fxfuse.passes.outer_linear.rule import outer_linear
@@ -27,6 +29,8 @@ PASS_NAMES = ("shape_prop", *KINDS)
 RULES: dict[str, Rule] = {
     "outer_linear": outer_linear,
     "segment": segment,
+    "rel_pos": rel_pos,
+    "window_attention": window_attention,
     "contraction": contraction,
 }
 _warned: set[str] = set()

@@ -1,0 +1,1 @@
+"""Recognises attention with a sliding window, or with decomposed relative positions."""

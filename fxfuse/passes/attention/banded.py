@@ -1,0 +1,177 @@
+"""Windows whose softmax must stay explicit: it runs on the band alone, between the band ops."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fxfuse.ir.sizes import product
+from fxfuse.ir.terms import Element
+from fxfuse.kernels.attention.arguments import wide_dtype
+from fxfuse.kernels.band.design import describe
+from fxfuse.kernels.band.op import band_apply, band_scores
+from fxfuse.passes.algebra.as_written import cost_as_written
+from fxfuse.passes.attention.cost import as_written, count_scores, softmax_cost
+from fxfuse.passes.attention.endings import Attention
+from fxfuse.passes.attention.operands import Axes, Operands, require_views
+from fxfuse.passes.attention.scores import Bias, reader_of_weights
+from fxfuse.passes.attention.window import Window, may_train
+from fxfuse.passes.edit.emitter import Emitter
+from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.site import Decline, Proposal, Site
+from fxfuse.planner.cost import Cost, holding, loop_cost
+
+_PASSES = {True: 2, False: 5}  # over the band, by whether Inductor fuses them
+
+
+def with_band_ops(
+    site: Site, attention: Attention, operands: Operands, window: Window, biases: list[Bias], obstacle: str
+) -> Proposal | None:
+    """Dense weights that dropout or other code needs are made at the softmax's own site, from the band."""
+    is_dense = attention.drops or attention.values is None or reader_of_weights(site, attention) is not None
+    problem = _problem(site, attention, window, biases)
+    if problem:
+        site.sweep.considered.add(attention.op)
+        raise Decline(f"{obstacle}, and {problem}", attention.op)
+    if is_dense and attention.values and window.blind:
+        return None  # a query with no visible key has weight on every key
+    require_views(site, attention, [bias.element for bias in biases])
+    first, last = (site.facts.pin(end) for end in (window.band.first, window.band.last))
+    banded = _Banded(site, operands, window, biases, range(first, last + 1, window.band.step))
+    before, (scoring, design), (applying, _) = as_written(site, attention, operands), *banded.costs()
+    if attention.values is None:
+        size = count_scores(site, operands, site.count(operands.keys)) * operands.result_dtype.itemsize
+        build, after, what = banded.dense_weights, scoring + loop_cost(site.machine, size, size), "weights"
+    elif is_dense:
+        assert attention.weights is not None
+        weights, before = attention.weights, cost_as_written(site, attention.after[-1:])
+        require_views(site, attention, [weights])
+        size = count_scores(site, operands, site.count(operands.keys)) * operands.result_dtype.itemsize
+        after = applying + (loop_cost(site.machine, 0, size) if site.needs_grad(site.value) else Cost())
+        build, what = functools.partial(banded.applied, weights), "weighted values"
+    else:
+        site.sweep.considered.add(attention.op)
+        build, after, what = banded.attended, scoring + applying, "attention"
+    site.require_gain(before, after)
+    notes = (f"{obstacle}, so the softmax stays explicit",)
+    summary = f"{what} for {window.describe(site)}"
+    return Proposal(attention.root, build, summary, design, before, after, attention.op, notes)
+
+
+def _problem(site: Site, attention: Attention, window: Window, biases: list[Bias]) -> str | None:
+    if attention.is_sdpa:
+        return "only SDPA itself gives its random numbers" if attention.drops else "SDPA takes it as it is"
+    if window.band.first is None or window.band.last is None:
+        return "the window is open at one end"
+    if biases and any(level.offset != -math.inf for level in window.hidden):
+        return "the bias may outweigh a finite mask"
+    if window.blind not in (None, "mean") and may_train(site):
+        return "a query with no visible key would send gradients to every key"
+    return None
+
+
+@dataclass(frozen=True)
+class _Banded:
+    site: Site
+    operands: Operands
+    window: Window
+    biases: list[Bias]
+    offsets: range
+
+    def costs(self) -> tuple[tuple[Cost, str], tuple[Cost, str]]:
+        """Of the weights and of their product with the values, each with the name of its design."""
+        site, operands = self.site, self.operands
+        scores = count_scores(site, operands, len(self.offsets))
+        size = scores * max(operands.dtype.itemsize, 4)
+        passes = loop_cost(site.machine, size * _PASSES[site.machine.fuses], size) + holding(2 * size)
+        found = []
+        for apply, depth in enumerate((operands.depth, operands.value_depth)):
+            plan = describe(
+                site.count(operands.batch + operands.heads + operands.group),
+                site.count(operands.queries),
+                site.count(operands.keys),
+                site.count(depth),
+                self.offsets,
+                operands.dtype,
+                site.machine.on_gpu,
+                site.options.kernels,
+                apply=bool(apply),
+            )
+            cost = Cost(plan.seconds, plan.flops) + (Cost() if apply else passes + softmax_cost(site, scores))
+            found.append((cost.with_gradients(2 * site.needs_grad(site.value)), plan.name))
+        return found[0], found[1]
+
+    def attended(self, emit: Emitter) -> Labeled:
+        weights, _, is_blind = self._weights(emit)
+        v = self.operands.v(emit, for_each_query_head=True)
+        result = band_apply(weights.to(v.dtype), v, offsets=self.offsets, kernels=self.site.options.kernels)
+        if is_blind is not None:
+            mean = v.sum(-2, keepdim=True, dtype=wide_dtype(v)) * self._blind_weight(v.shape[-2])
+            result = torch.where(is_blind, mean.to(v.dtype), result)
+        return self.operands.result(emit, result)
+
+    def dense_weights(self, emit: Emitter) -> Labeled:
+        weights, columns, is_blind = self._weights(emit)
+        weights, keys = weights.to(self.operands.result_dtype), self._count(emit, self.operands.keys)
+        # Columns off the ends repeat the nearest one, with a weight of zero.
+        dense = weights.new_zeros(*weights.shape[:-1], keys).scatter_add_(
+            -1, columns.expand_as(weights), weights
+        )
+        if is_blind is not None:
+            dense = torch.where(is_blind, torch.ones_like(weights[..., :1]) * self._blind_weight(keys), dense)
+        return self.operands.result(emit, dense)
+
+    def applied(self, weights: Element, emit: Emitter) -> Labeled:
+        operands = self.operands
+        dense, v = (
+            emit.grouped(weights, [*operands.rows, operands.keys]),
+            operands.v(emit, for_each_query_head=True),
+        )
+        band = _diagonals(dense, self._columns(emit, v.device)[0]).to(operands.result_dtype).to(v.dtype)
+        return operands.result(
+            emit, band_apply(band, v, offsets=self.offsets, kernels=self.site.options.kernels)
+        )
+
+    def _weights(self, emit: Emitter) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The band of the weights, the key behind each, and which queries see no key."""
+        operands, scale, cap = self.operands, self.operands.scores.scale.scale, self.operands.scores.cap
+        q, k = operands.q(emit), operands.k(emit, for_each_query_head=True)
+        if q.dtype == torch.float16 and abs(scale) < 1:  # the unscaled scores may overflow
+            q, scale = q * scale, 1
+        logits = band_scores(q, k, offsets=self.offsets, kernels=self.site.options.kernels).to(wide_dtype(q))
+        logits = logits if scale == 1 else logits * scale
+        logits = cap.scaled(emit, logits.tanh()) if cap else logits
+        columns, visible = self._columns(emit, q.device)
+        if self.biases:
+            picked = functools.partial(_diagonals, columns=columns)
+            logits = logits + operands.bias(emit, self.biases, operands.keys, logits.dtype, picked)
+        if (padding := self.window.padding(emit, operands, q.device)) is not None:
+            visible = visible & padding[..., columns]
+        is_blind = ~visible.any(-1, keepdim=True) if self.window.blind else None
+        logits = logits.masked_fill(~visible, -math.inf)
+        return (
+            (logits if is_blind is None else logits.masked_fill(is_blind, 0)).softmax(-1),
+            columns,
+            is_blind,
+        )
+
+    def _columns(self, emit: Emitter, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The nearest key to each place of the band, and whether it is that very key."""
+        offsets = torch.arange(self.offsets.start, self.offsets.stop, self.offsets.step, device=device)
+        keys = torch.arange(self._count(emit, self.operands.queries), device=device).unsqueeze(1) + offsets
+        columns = keys.clamp(0, self._count(emit, self.operands.keys) - 1)
+        return columns, columns == keys
+
+    def _count(self, emit: Emitter, axes: Axes) -> int:
+        return emit.size(product(axis.size for axis in axes))
+
+    def _blind_weight(self, keys: int) -> float:
+        return math.nan if self.window.blind in ("nan", "additive_nan") else 1 / keys
+
+
+def _diagonals(dense: Tensor, columns: Tensor) -> Tensor:
+    return dense.gather(-1, columns.expand(*dense.shape[:-1], -1))

@@ -1,0 +1,162 @@
+"""Reads the input of a softmax as a sum of scaled terms under a mask."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+
+from fxfuse.ir.conditions import TRUE, Condition, all_of, negation
+from fxfuse.ir.index import Index
+from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Term, Total
+from fxfuse.ir.values import Op
+from fxfuse.passes.algebra.product import Product, product_of
+from fxfuse.passes.algebra.sources import holds, rounds_on_purpose
+from fxfuse.passes.attention.masks import Masks, chosen, merged, rounded
+from fxfuse.passes.lift.arithmetic import CASTS
+from fxfuse.passes.lift.reader import producer
+from fxfuse.passes.site import Site
+
+_MOST_STEPS = 64  # this stops the walk into a model's activations
+
+
+class Level(NamedTuple):
+    """What a mask makes of a logit: `offset` is added to it, or else takes its place."""
+
+    offset: float
+    is_added: bool
+
+
+UNMASKED = Level(0.0, True)
+
+
+@dataclass(frozen=True)
+class Addend:
+    """`scale` times `core`. The scale's factors do not vary with the key."""
+
+    core: Element | Total
+    scale: Product = Product()
+
+
+@dataclass(frozen=True)
+class Logits:
+    addends: tuple[Addend, ...] = ()
+    cases: dict[Level, Condition] = field(default_factory=lambda: {UNMASKED: TRUE})
+    ops: tuple[Op, ...] = ()  # those that it stands for, apart from the mask's own
+
+    @property
+    def is_masked(self) -> bool:
+        return list(self.cases) != [UNMASKED]
+
+    def with_offsets(self, change: Callable[[float], float]) -> Logits:
+        cases = ((level._replace(offset=change(level.offset)), when) for level, when in self.cases.items())
+        return replace(self, cases=merged(cases))
+
+    def to(self, dtype: torch.dtype) -> Logits:
+        return self.with_offsets(lambda offset: rounded(offset, dtype)) if self.is_masked else self
+
+    def plus(self, other: Logits) -> Logits | None:
+        sides = [side for side in (self, other) if side.addends]
+        if len(sides) == 2 and not all(level.is_added for side in sides for level in side.cases):
+            return None  # a fill would hide some addends and not others
+        cases = (
+            (Level(mine.offset + theirs.offset, mine.is_added and theirs.is_added), all_of([first, second]))
+            for mine, first in self.cases.items()
+            for theirs, second in other.cases.items()
+        )
+        return Logits(self.addends + other.addends, merged(cases), self.ops + other.ops)
+
+    def times(self, scale: Product) -> Logits | None:
+        if self.is_masked and (scale.factors or scale.divisors or scale.symbolic):
+            return None  # its sign is not known
+        addends = tuple(replace(addend, scale=addend.scale.times(scale)) for addend in self.addends)
+        return replace(self, addends=addends).with_offsets(lambda offset: offset * scale.scale)
+
+    def filled(self, fills: Condition, fill: Logits) -> Logits:
+        replacing = {Level(level.offset, False): when for level, when in fill.cases.items()}
+        return replace(self, cases=chosen(fills, replacing, self.cases))
+
+
+class LogitReader:
+    """`key` is the position along the softmax. An element that lacks one of its axes is not opened."""
+
+    def __init__(self, site: Site, key: Index) -> None:
+        self._reader, self._key, self.masks = site.reader, key, Masks(site)
+        self._steps = 0
+
+    def read(self, element: Element) -> Logits:
+        if (mask := self._mask(element)) is not None:
+            return mask
+        self._steps += 1
+        is_open = self._steps <= _MOST_STEPS and set(self._key.axes) <= set(element.axes)
+        term = self._reader.define(element) if is_open else None
+        op = producer(element.value, element.time)
+        found = self._term(term, op) if term and op else None
+        return replace(found, ops=(*found.ops, op)) if found and op else Logits((Addend(element),))
+
+    def _mask(self, term: Term) -> Logits | None:
+        levels = self.masks.levels(term)
+        if levels is None:
+            return None
+        return Logits(cases={Level(float(level), True): when for level, when in levels.items()})
+
+    def _term(self, term: Term, op: Op) -> Logits | None:
+        if isinstance(term, Element):
+            return self.read(term)
+        if isinstance(term, Total):
+            return Logits((Addend(term),))
+        if (mask := self._mask(term)) is not None:
+            return mask
+        if isinstance(term, Choice):
+            return self._choice(term, op)
+        if not isinstance(term, Pointwise) or not term.dtype.is_floating_point:
+            return None
+        found = self._sum(term, op) if term.name in ("add", "sub") else self._scaling(term, op)
+        return found and found.to(term.dtype)
+
+    def _choice(self, term: Choice, op: Op) -> Logits | None:
+        if (fill := self._mask(term.then)) is not None:
+            kept = self._term(term.otherwise, op)
+            return kept and kept.filled(self.masks.condition(term.condition), fill)
+        if (fill := self._mask(term.otherwise)) is not None:
+            kept = self._term(term.then, op)
+            return kept and kept.filled(negation(self.masks.condition(term.condition)), fill)
+        return None
+
+    def _sum(self, term: Pointwise, op: Op) -> Logits | None:
+        first, second = (self._term(operand, op) for operand in term.operands)
+        if second and term.name == "sub":
+            second = second.times(Product(scale=-1))
+        return first.plus(second) if first and second else None
+
+    def _scaling(self, term: Pointwise, op: Op) -> Logits | None:
+        if term.name not in ("cast", "neg", "mul", "div") or _narrows(term, op):
+            return None
+        varying = [x for x in term.operands if not self._is_even(x)]
+        if len(varying) != 1 or (term.name == "div" and varying[0] is not term.operands[0]):
+            return None
+        operands = (Number(1) if x is varying[0] else self._folded(x) for x in term.operands)
+        scale = product_of(replace(term, operands=tuple(operands)))
+        if scale is None or isinstance(scale.scale, complex) or not scale.is_usable:
+            return None
+        found = self._term(varying[0], op)
+        return found and found.times(scale)
+
+    def _is_even(self, term: Term) -> bool:
+        """Whether it is the same for all keys."""
+        if isinstance(term, Element):
+            return set(term.axes).isdisjoint(self._key.axes)
+        return isinstance(term, Number)
+
+    def _folded(self, term: Term) -> Term:
+        levels = self.masks.levels(term)
+        return Number(next(iter(levels))) if levels and len(levels) == 1 else term
+
+
+def _narrows(term: Pointwise, op: Op) -> bool:
+    source = term.operands[0]
+    if term.name != "cast" or not isinstance(source, Element) or holds(term.dtype, source.dtype):
+        return False
+    return op.name not in CASTS or rounds_on_purpose(op)

@@ -1,0 +1,124 @@
+"""Turns attention under a band mask into `window_attention`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fxfuse.ir.conditions import Flag
+from fxfuse.ir.values import Op
+from fxfuse.kernels.window_attention.design import implementation
+from fxfuse.kernels.window_attention.op import window_attention as attend
+from fxfuse.passes.attention.banded import with_band_ops
+from fxfuse.passes.attention.cost import as_written, flash_cost
+from fxfuse.passes.attention.distances import axes_of, leaves_of
+from fxfuse.passes.attention.endings import Attention, attention_at
+from fxfuse.passes.attention.operands import Operands, before_repeats, operands_of
+from fxfuse.passes.attention.scores import (
+    Bias,
+    Scores,
+    reader_of_scores,
+    reader_of_weights,
+    scores_and_biases,
+    with_scalings,
+)
+from fxfuse.passes.attention.window import Window, has_positions, window_of
+from fxfuse.passes.edit.emitter import Emitter
+from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.site import Decline, Proposal, Site, describe
+
+_BLOCK = 64  # a block of queries reaches about this many more keys than one query does
+
+
+def window_attention(site: Site) -> Proposal | None:
+    attention = attention_at(site)
+    found = attention and scores_and_biases(site, attention)
+    if not attention or not found:
+        return None
+    scores, biases = found
+    if not has_positions(attention):
+        if _has_unknown_mask(attention, biases):
+            raise Decline(
+                "the mask is not computed from positions in this graph, so it may be no band", attention.op
+            )
+        return None
+    if reader := reader_of_scores(site, attention, scores):
+        raise Decline(f"{describe(reader)} also reads the scores, so they would still be built", attention.op)
+    obstacle = _obstacle(attention, scores, biases, reader_of_weights(site, attention))
+    if not obstacle:
+        scores = with_scalings(site, scores)
+    scores = replace(scores, k=before_repeats(site, scores.k))
+    values = attention.values and before_repeats(site, attention.values)
+    window = window_of(site, attention, scores.dtype)
+    operands = operands_of(site, attention, scores, values, window.band.queries)
+    if obstacle:
+        return with_band_ops(site, attention, operands, window, biases, obstacle)
+    site.sweep.considered.add(attention.op)
+    return _fused(site, attention, operands, window)
+
+
+def _has_unknown_mask(attention: Attention, biases: list[Bias]) -> bool:
+    """Whether a tensor's values mask single pairs of a query and a key."""
+    pair = {*attention.key.axes, *(attention.row[-1].axes if attention.row else ())}
+    leaves = (leaf for when in attention.logits.cases.values() for leaf in leaves_of(when))
+    given = [set(bias.element.axes) for bias in biases if _is_given(bias)]
+    flags = [axes_of(leaf) for leaf in leaves if isinstance(leaf, Flag)]
+    return len(pair) > len(attention.key.axes) and any(pair <= axes for axes in (*given, *flags))
+
+
+def _is_given(bias: Bias) -> bool:
+    value = bias.element.value
+    return value.storage.values[0].op is None and not value.fake.requires_grad
+
+
+def _obstacle(attention: Attention, scores: Scores, biases: list[Bias], reader: Op | None) -> str | None:
+    """Why the softmax must stay explicit."""
+    if attention.drops:
+        return "dropout is active"
+    if reader or attention.values is None:
+        return f"{describe(reader) if reader else 'other code'} reads the weights"
+    if scores.cap:
+        return "the scores are capped by tanh"
+    return "a bias is added to the scores" if biases else None
+
+
+def _fused(site: Site, attention: Attention, operands: Operands, window: Window) -> Proposal:
+    left, right, shift = window.reach(operands)
+    example, step, kernels = site.facts.example, window.band.step, site.options.kernels
+    queries, keys = site.count(operands.queries), site.count(operands.keys)
+    before = as_written(site, attention, operands)
+    after = flash_cost(site, operands, min(window.keys_per_query(site, operands) + _BLOCK, keys))
+    site.require_gain(before, after)
+
+    def build(emit: Emitter) -> Labeled:
+        q = operands.q(emit)
+        result = attend(
+            q,
+            operands.k(emit),
+            operands.v(emit),
+            emit.size(left),
+            emit.size(right),
+            dilation=step,
+            shift=emit.size(shift),
+            key_padding=window.padding(emit, operands, q.device),
+            scale=float(operands.scores.scale.scale),
+            blind=window.blind or "zero",
+            kernels=kernels,
+        )
+        return operands.result(emit, result)
+
+    design = implementation(
+        queries,
+        keys,
+        site.count(operands.depth),
+        site.count(operands.value_depth),
+        example(left),
+        example(right),
+        operands.dtype,
+        site.machine.on_gpu,
+        kernels,
+        dilation=step,
+        shift=example(shift),
+        padded=window.is_padded,
+    )
+    summary = f"attention to {window.describe(site)}"
+    return Proposal(attention.root, build, summary, design, before, after, attention.op)
