@@ -84,7 +84,7 @@ class _RepeatedSizes:
     """
 
     def __init__(self) -> None:
-        self.made: list[tuple[str, torch.SymInt]] = []
+        self.made: list[tuple[str, int | torch.SymInt]] = []
         self.refused_stacks: set[str] = set()
 
     def repeat_interleave(self, fake_mode: Any, *args: Any, **kwargs: Any) -> Any:

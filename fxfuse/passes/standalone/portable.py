@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 from torch.fx.proxy import GraphAppendingTracer
 
 from fxfuse.passes.shape_prop import fake_of
@@ -36,6 +36,8 @@ def make_portable(graph: Graph, old: Collection[Node]) -> None:
         with graph.inserting_before(node):
             if home := homes.get(node.kwargs.get("device")):
                 node.update_kwarg("device", graph.call_function(getattr, (home, "device")))
+            node.target = getattr(node.target, "overloadpacket", node.target)  # TorchScript names no overload
             if node.target in _SPELLINGS:
-                node.replace_all_uses_with(_SPELLINGS[node.target](*map_arg(node.args, tracer.proxy)).node)
+                operands = (tracer.proxy(x) if isinstance(x, Node) else x for x in node.args)
+                node.replace_all_uses_with(_SPELLINGS[node.target](*operands).node)
                 graph.erase_node(node)
