@@ -17,6 +17,7 @@ from fxfuse.ir.findings import Findings
 from fxfuse.options import KINDS, Options
 from fxfuse.passes.attention.rel_pos_rule import rel_pos
 from fxfuse.passes.attention.window_rule import window_attention
+from fxfuse.passes.band.rule import band
 from fxfuse.passes.contraction.rule import contraction
 from fxfuse.passes.driver import Driver
 from fxfuse.passes.outer_linear.rule import outer_linear
@@ -27,6 +28,7 @@ from fxfuse.passes.site import Rule
 AfterPass = Callable[[str, GraphModule], None]
 PASS_NAMES = ("shape_prop", *KINDS)
 RULES: dict[str, Rule] = {
+    "band": band,
     "outer_linear": outer_linear,
     "segment": segment,
     "rel_pos": rel_pos,

@@ -1,0 +1,195 @@
+"""Proves that a factor is row `i + offsets[w]` of one tensor, and finds what lies off its ends."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from fxfuse.ir.conditions import in_range
+from fxfuse.ir.index import Axis, Index, Remainder, axes_in, extreme, radix_axes
+from fxfuse.ir.sizes import Size, tidy
+from fxfuse.ir.terms import Element
+from fxfuse.kernels.band.arguments import EDGES
+from fxfuse.passes.band.calls import folded
+from fxfuse.passes.band.columns import Columns
+from fxfuse.passes.band.operands import Operand, Read, Source, guesses, is_always, sources_of
+from fxfuse.passes.band.positions import Conditions
+from fxfuse.passes.band.prover import never
+from fxfuse.passes.band.reading import Fill, Reading
+from fxfuse.passes.band.sample import Sample, every_point
+from fxfuse.passes.lift.facts import Facts
+from fxfuse.passes.lift.step import replaced
+from fxfuse.passes.site import Site
+
+
+@dataclass(frozen=True)
+class Keys:
+    """`operand` is the whole of the keyed tensor, whose rows `key` runs over."""
+
+    operand: Operand
+    key: Index
+    rows: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
+    offsets: Sequence[int]
+    edge: str
+    fill: Fill  # also None where no key is off the ends
+
+
+class Strip(NamedTuple):
+    """Columns whose key is one affine index, with the cases that can arise in them."""
+
+    key: Index
+    reads: list[Read]
+    constants: list[Conditions]
+
+
+class KeyFinder:
+    """Apply sums over its columns. Those of scores are axes of the result that `rows_of` lacks."""
+
+    def __init__(
+        self, site: Site, reading: Reading, axes: Sequence[Axis], rows_of: Element, is_apply: bool
+    ) -> None:
+        self.site, self.facts, self.reading = site, site.facts, reading
+        self.axes, self.rows_of = axes, rows_of
+        self.summed = axes_in(reading.loops) if is_apply else ()
+        self.came_close = False
+
+    def find(self, side: int) -> Keys | None:
+        for source in sources_of(self.site, self.reading, side):
+            if (fills := self._fills(source)) is None:
+                continue
+            for guess in guesses(self.facts, source.reads, (*self.axes, *axes_in(self.reading.loops))):
+                for dim, rows, columns in self._layouts(guess):
+                    assumed, pins = len(self.facts.assumed), self.facts.pins_a_size
+                    if keys := self._proved(source, guess, dim, rows, columns):
+                        return replace(keys, fill=fills[0]) if fills and keys.edge == "fill" else keys
+                    self.facts.assumed[assumed:], self.facts.pins_a_size = [], pins
+                    self.came_close = True
+        return None
+
+    def _fills(self, source: Source) -> list[Fill] | None:
+        """The one value that all constant cases give, if there is any. For scores, a key can only be zero."""
+        cases = [(own, 0 if self.summed else fill) for own, fill in self.reading.constants]
+        for own, number in source.constants:
+            if self.summed or number == 0:
+                cases.append((own, number if self.summed else folded(0, self.reading.steps)))
+            elif not never(self.facts, *reversed(own)):
+                return None
+        if len(_distinct(cases)) > 1:
+            cases = [(own, fill) for own, fill in cases if not never(self.facts, *reversed(own))]
+        return _distinct(cases) if len(_distinct(cases)) < 2 else None
+
+    def _layouts(self, guess: Element) -> Iterator[tuple[int, tuple[Axis, ...], tuple[Axis, ...]]]:
+        """Each dim that moves with both the rows and the columns, and the axes of those."""
+        for dim, entry in enumerate(guess.index):
+            others = replace(guess, index=replaced(guess.index, dim, Index()))
+            taken = (*others.axes, *self.rows_of.axes)
+            columns = self.summed or tuple(axis for axis in self.axes if axis not in taken)
+            along = Index(0, {axis: times for axis, times in entry.terms.items() if axis not in columns})
+            rows = radix_axes(along)
+            if not (rows and along.terms[rows[-1]] == 1 and len(rows) < len(entry.terms) and others.is_plain):
+                continue
+            is_own = not any(axis in others.axes for axis in (*rows, *columns))
+            if columns and is_own and all(axis in self.axes and axis in self.rows_of.axes for axis in rows):
+                yield dim, rows, columns
+
+    def _proved(
+        self, source: Source, guess: Element, dim: int, rows: tuple[Axis, ...], columns: tuple[Axis, ...]
+    ) -> Keys | None:
+        facts, size = self.facts, guess.value.shape[dim]
+        constants = [conditions for conditions, _ in (*self.reading.constants, *source.constants)]
+        row = Index(0, {axis: guess.index[dim].terms[axis] for axis in rows})
+        for axis in columns:
+            facts.pin(axis.size)
+        if any(axis in read.element.axes for read in source.reads for axis in columns):
+            strips, offsets = self._evenly_spaced(
+                Strip(guess.index[dim], source.reads, constants), row, columns
+            )
+        else:
+            strips, offsets = self._listed(Strip(row, source.reads, constants), dim, columns)
+        others = [(place, entry) for place, entry in enumerate(guess.index) if place != dim]
+        if not offsets or not all(
+            is_always(facts, read.conditions, read.element.index[place], entry)
+            for strip in strips
+            for read in strip.reads
+            for place, entry in others
+        ):
+            return None
+        edge = next((edge for edge in EDGES if all(_fits(facts, x, dim, size, edge) for x in strips)), None)
+        if edge is None or not all(facts.within(entry, guess.value.shape[place]) for place, entry in others):
+            return None
+        start, numbers = self._whole_numbers(offsets, size, edge)
+        key = Index.over(size - start)
+        operand = Operand(replace(guess, index=replaced(guess.index, dim, key + start)), source.steps)
+        return Keys(operand, key, rows, columns, numbers, edge, None) if len(set(numbers)) > 1 else None
+
+    def _evenly_spaced(
+        self, strip: Strip, row: Index, columns: Sequence[Axis]
+    ) -> tuple[list[Strip], list[Size]]:
+        offset = strip.key - row
+        steps = Index(0, {axis: self.facts.pin(times) for axis, times in offset.terms.items()})
+        moves = Sample(self.facts, every_point(self.facts, columns)).value(steps)
+        return [strip], [offset.constant + move for move in moves.tolist()]
+
+    def _listed(self, whole: Strip, dim: int, axes: Sequence[Axis]) -> tuple[list[Strip], list[Size]]:
+        columns, middle = Columns(self.facts, axes), Sample(self.facts, {})
+        strips = [Strip(whole.key, [], []) for _ in range(columns.count)]
+        for read in whole.reads:
+            for column, conditions in columns.spread(read.conditions):
+                strips[column].reads.append(Read(conditions, read.element))
+        for given in whole.constants:
+            for column, conditions in columns.spread(given):
+                strips[column].constants.append(conditions)
+        offsets = []
+        for strip in strips:
+            entries = (_unwrapped(read.element.index[dim]) for read in strip.reads)
+            found = [
+                x.constant for entry in entries if not (x := middle.straightened(entry) - whole.key).terms
+            ]
+            if not found:
+                return [], []
+            offsets.append(min(found, key=lambda offset: not isinstance(offset, int)))
+        return [x._replace(key=whole.key + offset) for x, offset in zip(strips, offsets)], offsets
+
+    def _whole_numbers(self, offsets: list[Size], size: Size, edge: str) -> tuple[Size, list[int]]:
+        """The first row that is needed, and the offsets from there."""
+        start = min(offsets, key=self.facts.example)
+        rest = [tidy(offset - start) for offset in offsets]
+        moves_with_length = getattr(start, "free_symbols", set()) & getattr(size, "free_symbols", set())
+        if edge == "fill" and moves_with_length and self.facts.within(Index(start), size - 1):
+            return start, [self.facts.pin(offset) for offset in rest]
+        numbers = [self.facts.pin(offset) for offset in offsets]
+        if edge == "wrap" and isinstance(size, int):  # the nearest of equal offsets make the longest runs
+            for place, number in enumerate(numbers):
+                near = numbers[place - 1] if place else 0
+                numbers[place] = near + (number - near + size // 2) % size - size // 2
+        return 0, numbers
+
+
+def _distinct(cases: list[tuple[Conditions, Fill]]) -> list[Fill]:
+    """NaN equals itself here."""
+    return list({repr(None if fill is None else fill + 0.0): fill for _, fill in cases}.values())
+
+
+def _unwrapped(entry: Index) -> Index:
+    atom = entry.lone_atom()
+    return atom.inner if isinstance(atom, Remainder) else entry
+
+
+def _fits(facts: Facts, strip: Strip, dim: int, size: Size, edge: str) -> bool:
+    """A row that is read exists, so one that equals its key shows that the key is in range."""
+    key, wanted = strip.key, [strip.key]
+    if edge == "clamp":
+        wanted = [extreme(False, extreme(True, key, Index()), Index(size - 1))]
+    elif edge == "wrap":
+        wanted += [key + size, key - size]
+    reads = (
+        (read.conditions, read.element.index[dim])
+        for read in strip.reads
+        if not (edge == "wrap" and read.element.index[dim] == key.divmod(size)[1])
+    )
+    is_real = [in_range(key, size)] if edge == "fill" else []
+    return all(is_always(facts, conditions, entry, *wanted) for conditions, entry in reads) and all(
+        never(facts, *is_real, *reversed(conditions)) for conditions in strip.constants
+    )

@@ -1,0 +1,142 @@
+"""A band product that has been proved, and the code that computes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from fxfuse.ir.index import Axis, axes_in
+from fxfuse.ir.terms import Element
+from fxfuse.ir.values import Value
+from fxfuse.kernels.band.design import Design, describe
+from fxfuse.kernels.band.op import band_apply, band_scores
+from fxfuse.passes.band.calls import after_steps, folded
+from fxfuse.passes.band.grid import Grid
+from fxfuse.passes.band.keys import KeyFinder, Keys
+from fxfuse.passes.band.operands import Operand, row_operand
+from fxfuse.passes.band.reading import Reading
+from fxfuse.passes.edit.emitter import Emitter
+from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.site import Site
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The operand that is not shifted: `x` for scores, the weights for apply."""
+
+    element: Element
+    build: Callable[[Emitter], Labeled]
+    values: tuple[Value, ...]  # those that `build` reads
+    inner: tuple[Match, ...] = ()  # the products that it computes
+
+
+@dataclass(frozen=True)
+class Match:
+    """`axes` are those of the result."""
+
+    site: Site
+    reading: Reading
+    rows: Rows
+    keys: Keys
+    axes: tuple[Axis, ...]
+    is_apply: bool
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        return *self.rows.values, self.keys.operand.element.value
+
+    @property
+    def depth(self) -> int:
+        return self.site.count(self._groups()[3])
+
+    @property
+    def reads_windows(self) -> bool:
+        """Whether the code as written has one product, and a copy of each key for each row that sees it."""
+        product = self.reading.products[0]
+        factors = [paths[0].trail[0].element.axes for paths in product.factors if paths and paths[0].trail]
+        axes = set(leaves((*self.keys.rows, *self.keys.columns)))
+        return (
+            len(self.reading.products) == 1
+            and len(factors) == 2
+            and any(axes <= set(x) for x in factors if not self.is_apply or set(self._groups()[3]) <= set(x))
+        )
+
+    def _groups(self) -> tuple[list[tuple[Axis, ...]], tuple[Axis, ...], tuple[Axis, ...], tuple[Axis, ...]]:
+        """The batch, the rows, the columns and the depth. Later lifting may have split any of their axes."""
+        axes, rows, columns = map(leaves, (self.axes, self.keys.rows, self.keys.columns))
+        depth = axes_in(self.reading.loops)
+        if self.is_apply:
+            depth = tuple(axis for axis in axes if axis not in self.rows.element.axes)
+        return [(axis,) for axis in axes if axis not in (*rows, *columns, *depth)], rows, columns, depth
+
+    def design(self) -> Design:
+        site, (batch, rows, _, depth) = self.site, self._groups()
+        sizes = [axis for (axis,) in batch], rows, self.keys.key.axes, depth
+        count, queries, keys, length = map(site.count, sizes)
+        arguments = self.keys.offsets, self.reading.dtype, site.machine.on_gpu, site.options.kernels
+        return describe(count, queries, keys, length, *arguments, apply=self.is_apply)
+
+    def build(self, emit: Emitter) -> Labeled:
+        (batch, rows, columns, depth), keys, steps = self._groups(), self.keys, self.reading.steps
+        first = self.rows.build(emit).to(self.reading.dtype)
+        second = operand_tensor(keys.operand, emit).to(self.reading.dtype)
+        x = emit.grouped(first, [*batch, rows, columns if self.is_apply else depth])
+        y = emit.grouped(second, [*batch, axes_in([keys.key]), depth])
+        fill = 0 if keys.fill is None or (steps and not self.is_apply) else keys.fill
+        op = band_apply if self.is_apply else band_scores
+        out = op(x, y, offsets=keys.offsets, edge=keys.edge, fill=fill, kernels=self.site.options.kernels)
+        out = after_steps(emit, out, steps)
+        if keys.fill not in (None, folded(0, steps)) and steps and not self.is_apply:
+            out = out.masked_fill(self._off_ends(out, y), keys.fill)
+        return emit.ungrouped(out, [*batch, rows, depth if self.is_apply else columns])
+
+    def _off_ends(self, scores: torch.Tensor, keyed: torch.Tensor) -> torch.Tensor:
+        offsets, device = list(self.keys.offsets), scores.device
+        run = range(offsets[0], offsets[-1] + offsets[1] - offsets[0], offsets[1] - offsets[0] or 1)
+        if list(run) == offsets:
+            shifts = torch.arange(run.start, run.stop, run.step, device=device)
+        else:
+            shifts = torch.tensor(offsets, device=device)
+        key = torch.arange(scores.shape[-2], device=device)[:, None] + shifts
+        return (key < 0) | (key >= keyed.shape[-2])
+
+
+def leaves(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    return tuple(leaf for axis in axes for leaf in axis.leaves())
+
+
+def operand_tensor(operand: Operand, emit: Emitter) -> Labeled:
+    tensor, axes = Grid(emit, operand.element.value.fake.device).element(operand.element)
+    return Labeled(after_steps(emit, tensor, operand.steps), axes)
+
+
+class Matcher:
+    """`came_close` says that some reading had the form of a band, but could not be proved to be one."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.came_close = self.reads_data = False
+
+    def match(
+        self, reading: Reading, result: Sequence[Axis], is_apply: bool, rows: Rows | None = None
+    ) -> Match | None:
+        """`rows` is the first factor, if that is known already."""
+        if not reading.products or (is_apply and not reading.loops):
+            return None
+        axes, loops = leaves(result), axes_in(reading.loops)
+        for side in (0,) if rows else (0, 1):
+            found = rows or self._rows(reading, side, (*axes, *loops), is_apply)
+            if found is None:
+                continue
+            finder = KeyFinder(self.site, reading, axes, found.element, is_apply)
+            if keys := finder.find(1 - side):
+                return Match(self.site, reading, found, keys, axes, is_apply)
+            self.came_close |= finder.came_close
+        return None
+
+    def _rows(self, reading: Reading, side: int, axes: Sequence[Axis], is_apply: bool) -> Rows | None:
+        operand = row_operand(self.site, reading, side, axes, any_order=is_apply)
+        return operand and Rows(operand.element, partial(operand_tensor, operand), (operand.element.value,))
