@@ -84,7 +84,7 @@ class _Recorder(TorchDispatchMode):
             return False
         call = self.calls[-1]
         is_factory = not any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(call.args))
-        return is_factory or call.name.startswith("lift_fresh")
+        return is_factory or call.name.startswith("lift_fresh") or call.name.endswith("_like")
 
 
 def record_calls(
