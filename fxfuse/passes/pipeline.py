@@ -17,6 +17,7 @@ from fxfuse.ir.findings import Findings
 from fxfuse.options import KINDS, Options
 from fxfuse.passes.attention.rel_pos_rule import rel_pos
 from fxfuse.passes.attention.window_rule import window_attention
+from fxfuse.passes.band.attention import band_attention
 from fxfuse.passes.band.rule import band
 from fxfuse.passes.contraction.rule import contraction
 from fxfuse.passes.driver import Driver
@@ -35,6 +36,8 @@ RULES: dict[str, Rule] = {
     "window_attention": window_attention,
     "contraction": contraction,
 }
+# Each of these reads the ops that a pass has just put in, and reports under its own kind.
+SEQUELS: dict[str, dict[str, Rule]] = {"band": {"window_attention": band_attention}}
 _warned: set[str] = set()
 
 
@@ -64,11 +67,13 @@ def run_rules(
 ) -> Findings:
     findings = Findings()
     for name in PASS_NAMES:
-        for driver in drivers if name in RULES and name not in options.disable else ():
-            with _contained(name):
-                found = driver.run(name, RULES[name], options)
-                findings.rewrites += found.rewrites
-                findings.declined += found.declined
+        rules = {name: RULES[name], **SEQUELS.get(name, {})} if name in RULES else {}
+        for kind, rule in rules.items():
+            for driver in drivers if kind not in options.disable else ():
+                with _contained(kind):
+                    found = driver.run(kind, rule, options)
+                    findings.rewrites += found.rewrites
+                    findings.declined += found.declined
         if after_pass:
             after_pass(name, gm)
     return findings

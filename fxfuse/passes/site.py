@@ -82,6 +82,11 @@ class Site:
         """The value just after the node, over new axes."""
         return whole(self.value, self.flow.times[self.node].stop)
 
+    def widen(self) -> None:
+        """Makes the tensor of which the value is a view the one to replace. Comes before any lifting."""
+        self.value = self.value.storage.values[0]
+        self.reader = Reader(self.mode, self.facts, self.value)
+
     def can_replace(self) -> bool:
         return self.sweep.editor.can_replace(self.value, self.node)
 

@@ -38,5 +38,3 @@ def pair(length=13, dtype=torch.float32):
 
 def calls(rewritten):
     return [str(node.target) for node in rewritten.graphs[-1].graph.nodes if node.op.startswith("call")]
-
-

@@ -1,10 +1,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import arange, einsum, inf, randn
+from torch import arange, einsum, inf
 
 from tests.passes.bands import OFFSETS, calls, clamped, dots, neighbours, off_ends, pair, sliced_dots, windows
 from tests.passes.harness import Rewritten, assert_like_eager, rewritten_like_eager
+
 
 def loop_of_slices(x, y, offsets=OFFSETS):
     return torch.stack([F.pad(*sliced_dots(x, y, k)) for k in offsets], -1)

@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-import torch
-
-from fxfuse.ir.conditions import in_range
 from fxfuse.ir.index import Index, axes_in
 from fxfuse.ir.sizes import Size
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
 from fxfuse.kernels.attention.design import head_obstacle
-from fxfuse.kernels.band.design import describe as describe_band
 from fxfuse.kernels.window_attention.design import implementation
 from fxfuse.kernels.window_attention.op import window_attention
 from fxfuse.passes.algebra.sources import holds
@@ -29,7 +23,11 @@ _SOFTMAXES = ("softmax", "_softmax", "special_softmax")
 
 def band_attention(site: Site) -> Proposal | None:
     apply = site.ops[-1]
-    if apply.name != "fxfuse::band_apply" or 0 in site.value.shape or not (offsets := offsets_of(site, apply)):
+    if (
+        apply.name != "fxfuse::band_apply"
+        or 0 in site.value.shape
+        or not (offsets := offsets_of(site, apply))
+    ):
         return None
     root = site.root()
     *batch, row, value_depth = root.index
@@ -95,16 +93,22 @@ def _before_softmax(site: Site, weights: Element) -> tuple[Op, Element] | None:
     dim = op["dim"] % len(end.index)
     is_whole = end.index[dim] == column and site.facts.equal(end.value.shape[dim], weights.value.shape[-1])
     dtypes = [end.dtype, *(step.dtype for step in path.steps)]
-    keeps_values = all(step.name == "cast" for step in path.steps) and all(holds(x, weights.dtype) for x in dtypes)
+    keeps_values = all(step.name == "cast" for step in path.steps) and all(
+        holds(x, weights.dtype) for x in dtypes
+    )
     if not (is_whole and keeps_values and site.reader.may_look_through(op, end)):
         return None
     site.reader.passed.add(op)
     return op, Element(op.first, end.index, op.time)
 
 
-def _require_exact(site: Site, softmax: Op, logits: Logits, offsets: range, queries: Size, keys: Size) -> None:
+def _require_exact(
+    site: Site, softmax: Op, logits: Logits, offsets: range, queries: Size, keys: Size
+) -> None:
     if reader := site.other_reader(logits.op.result):
-        raise Decline(f"{describe(reader)} also reads the scores or the weights, so the band ops stay", softmax)
+        raise Decline(
+            f"{describe(reader)} also reads the scores or the weights, so the band ops stay", softmax
+        )
     ahead = [offset for offset in offsets if offset >= 0]
     if not (ahead and site.facts.not_negative(keys - queries - min(ahead))):
         raise Decline("the band of some query lies wholly off the ends, so the band ops stay", softmax)

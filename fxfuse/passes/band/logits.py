@@ -10,7 +10,7 @@ import torch
 
 from fxfuse.internals.symbols import size_of
 from fxfuse.ir.conditions import Flag, all_of, conjuncts, in_range, negation
-from fxfuse.ir.index import Axis, Index, axes_in
+from fxfuse.ir.index import Axis, Index
 from fxfuse.ir.sizes import Size
 from fxfuse.ir.terms import Choice, Element
 from fxfuse.ir.values import Op
@@ -94,7 +94,10 @@ def _without_padding(site: Site, paths: list[Path]) -> tuple[list[Path], Flag | 
     if len(masked) != 1 or not isinstance(choice := masked[0].end, Choice):
         return paths, None
     decides, outer = deciding(site.reader, choice), masked[0]
-    for kept, then, otherwise in ((decides, choice.then, choice.otherwise), (negation(decides), choice.otherwise, choice.then)):
+    for kept, then, otherwise in (
+        (decides, choice.then, choice.otherwise),
+        (negation(decides), choice.otherwise, choice.then),
+    ):
         flags = [part for part in conjuncts(kept) if has_flags(part)]
         hidden = replace(paths_of(site.reader, otherwise)[0], conditions=())
         hidden = replace(hidden, steps=hidden.steps + outer.steps)
@@ -102,7 +105,11 @@ def _without_padding(site: Site, paths: list[Path]) -> tuple[list[Path], Flag | 
         if is_constant and len(flags) == 1 and isinstance(flags[0], Flag):
             rest = all_of(part for part in conjuncts(kept) if part is not flags[0])
             inner = [
-                replace(path, conditions=(*outer.conditions, rest, *path.conditions), steps=path.steps + outer.steps)
+                replace(
+                    path,
+                    conditions=(*outer.conditions, rest, *path.conditions),
+                    steps=path.steps + outer.steps,
+                )
                 for path in paths_of(site.reader, then)
             ]
             hidden = replace(hidden, conditions=(*outer.conditions, negation(rest)))

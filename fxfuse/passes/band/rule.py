@@ -36,7 +36,7 @@ def band(site: Site) -> Proposal | None:
     if not forms:
         return None
     if last.written and product(site.value.shape) != product(site.value.storage.values[0].shape):
-        site.value = site.value.storage.values[0]  # a write to a part completes the whole
+        site.widen()  # a write to a part completes the whole
     if site.value.is_view and not site.can_replace():
         return None
     try:

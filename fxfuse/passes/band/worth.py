@@ -25,7 +25,7 @@ def proposal_for(site: Site, root: Element, match: Match) -> Proposal:
     op = match.reading.totals[-1] if match.reading.totals else None
     if not site.gains(before, after):
         site.sweep.considered.update(op for op, keeper in keepers.items() if keeper is None)
-    site.require_gain(before, after)
+    site.require_gain(before, after, op)
     names = " and ".join("band_apply" if each.is_apply else "band_scores" for each in matches)
     summary = f"{len(match.keys.offsets)} diagonals as {names}"
     return Proposal(
