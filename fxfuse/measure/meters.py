@@ -46,7 +46,7 @@ def best_seconds(
         for name, run in runs.items():
             warm_up = seconds_per_call(run, device)  # pays for the caches that the run before left
             calls = math.ceil(SHORTEST_SAMPLE_SECONDS / warm_up)
-            best[name] = min(best[name], seconds_per_call(run, device, calls))
+            best[name] = min(best[name], warm_up, seconds_per_call(run, device, calls))
     return best
 
 

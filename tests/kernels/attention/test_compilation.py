@@ -1,8 +1,9 @@
 """Compiles each tiling ahead of time, in one op or the other."""
 
+import pytest
 import torch
 
-from fxfuse.kernels.attention.tiling import on_hopper
+from fxfuse.kernels.launch import gpu_of
 from fxfuse.kernels.rel_pos.op import rel_pos_attention, rel_pos_bias
 from fxfuse.kernels.window_attention.op import window_attention
 from tests.kernels.ahead_of_time import CARDS, compile_launches
@@ -23,8 +24,8 @@ def rel_pos(depth, side, dtype=torch.bfloat16):
     both_passes(rel_pos_attention, dtype, [(2, side**2, depth)] * 3 + [(2, side**2, side)] * 2)
 
 
-def half_precision():
-    if on_hopper(torch.empty(0)):  # only there does it have a setting of its own
+def half_precision(capability):
+    if capability == 90:  # only there does it have a setting of its own
         for length in (1024, 1000, 777):
             window(64, length=length)
     for length in (1024, 777):
@@ -41,8 +42,18 @@ def fp32_and_bias():
     both_passes(rel_pos_bias, torch.bfloat16, [(64, 4096), (64, 64), (64, 64)])
 
 
-def test_half_precision_uses_tensor_cores_and_compiles_once_for_all_lengths():
-    records = compile_launches(half_precision, ["sm_80", "sm_90"])
+def launches():
+    capability = gpu_of(torch.device("cpu")).capability
+    fp32_and_bias() if capability == 86 else half_precision(capability)
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    return compile_launches(launches, CARDS)
+
+
+def test_half_precision_uses_tensor_cores_and_compiles_once_for_all_lengths(compiled):
+    records = [record for record in compiled if record.card != "sm_86"]
     assert len(records) == (4 + 5) * 3
     for record in records:
         assert record.tensor_cores and not record.spilled_bytes, record
@@ -52,7 +63,9 @@ def test_half_precision_uses_tensor_cores_and_compiles_once_for_all_lengths():
             assert record.tensor_cores == "wgmma", record
 
 
-def test_fp32_is_not_rounded_to_tf32():
-    for record in compile_launches(fp32_and_bias, ["sm_86"]):
+def test_fp32_is_not_rounded_to_tf32(compiled):
+    records = [record for record in compiled if record.card == "sm_86"]
+    assert len(records) == 3 * 3 + 2
+    for record in records:
         assert "PRECISION=tf32 " not in record.constants and not record.spilled_bytes, record
         assert bool(record.tensor_cores) == ("PRECISION=tf32x3" in record.constants), record

@@ -1,0 +1,1 @@
+"""fxfuse beside its peers. See README.md, or run `python -m benchmarks --help`."""
