@@ -69,7 +69,7 @@ def _problem(site: Site, attention: Attention, window: Window, biases: list[Bias
         return "the window is open at one end"
     if biases and any(level.offset != -math.inf for level in window.hidden):
         return "the bias may outweigh a finite mask"
-    if window.blind not in (None, "mean") and may_train(site):
+    if window.blind not in (None, "zero", "mean") and may_train(site):
         return "a query with no visible key would send gradients to every key"
     return None
 
@@ -170,7 +170,7 @@ class _Banded:
         return emit.size(product(axis.size for axis in axes))
 
     def _blind_weight(self, keys: int) -> float:
-        return math.nan if self.window.blind in ("nan", "additive_nan") else 1 / keys
+        return {"zero": 0, "nan": math.nan, "additive_nan": math.nan}.get(self.window.blind or "", 1 / keys)
 
 
 def _diagonals(dense: Tensor, columns: Tensor) -> Tensor:

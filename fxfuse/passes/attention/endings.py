@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 import torch
 
 from fxfuse.internals.symbols import expression_of
-from fxfuse.ir.conditions import TRUE, negation, not_negative
+from fxfuse.ir.conditions import FALSE, TRUE, Condition, any_of, negation, not_negative
 from fxfuse.ir.index import Index, axes_in, radix_axes
 from fxfuse.ir.sizes import product, quotient
-from fxfuse.ir.terms import Element, Number, Pointwise, Total
+from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Term, Total
 from fxfuse.ir.values import Op, Value
 from fxfuse.passes.algebra.product import Product, product_of
 from fxfuse.passes.algebra.sources import MOVES, holds, source_of_value
 from fxfuse.passes.attention.logits import Addend, Level, LogitReader, Logits
+from fxfuse.passes.attention.masks import Masks
 from fxfuse.passes.lift.arithmetic import CASTS
 from fxfuse.passes.lift.products import MATMULS
 from fxfuse.passes.lift.reader import producer
@@ -23,7 +24,9 @@ from fxfuse.passes.site import Site
 
 SOFTMAXES = ("softmax", "_softmax", "special_softmax")
 SDPA = "scaled_dot_product_attention"
-_DROPOUT = "dropout"  # an idle one is no op at all
+_DROPOUT, _NAN_TO_NUM = "dropout", "nan_to_num"  # an idle dropout is no op at all
+_ON_WEIGHTS = (_DROPOUT, _NAN_TO_NUM, "masked_fill", "where")
+_HIDDEN = Logits(cases={Level(-torch.inf, True): TRUE})
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Attention:
     weights: Element | None = None  # what the values are multiplied by
     after: tuple[Op, ...] = ()  # from the softmax to the root
     drops: bool = False
+    zeroed: Condition = FALSE  # where the weights are set to zero after the softmax
+    clears_nan: bool = False
 
     @property
     def is_sdpa(self) -> bool:
@@ -66,45 +71,79 @@ def _softmax(site: Site, root: Element, weights: Element, op: Op) -> Attention |
     axes = radix_axes(key)
     if not axes or product(axis.size for axis in axes) != source.shape[dim] or set(axes) & set(axes_in(row)):
         return None
-    site.reader.passed.add(op)
-    return Attention(root, op, row, key, LogitReader(site, key).read(Element(source, weights.index, op.time)))
+    element, shift = _before_shift(site, Element(source, weights.index, op.time), dim)
+    logits = LogitReader(site, key).read(element)
+    return Attention(root, op, row, key, replace(logits, ops=logits.ops + shift))
+
+
+def _before_shift(site: Site, element: Element, dim: int) -> tuple[Element, tuple[Op, ...]]:
+    """A softmax gives the same for `x` as for `x - x.amax(dim, keepdim=True)`."""
+    sub = producer(element.value, element.time)
+    if sub is None or sub.name != "sub" or sub.result is not element.value or len(sub.reads) != 2:
+        return element, ()
+    x, maximum = sub.first, _attached(sub["other"])
+    op = maximum.op
+    if op is None or op.name not in ("amax", "max") or maximum.slot or not op.args.get("keepdim"):
+        return element, ()
+    dims = op["dim"] if op.name == "amax" else [op["dim"]]
+    is_own = _attached(op.first) is x and [each % x.ndim for each in dims] == [dim] and sub["alpha"] == 1
+    is_current = all(site.flow.is_unchanged(value, op.time, sub.time) for value in (x, maximum))
+    if not (is_own and is_current and site.reader.may_look_through(sub, element)):
+        return element, ()
+    return Element(x, element.index, sub.time), (op, sub)
+
+
+def _attached(value: Value) -> Value:
+    return _attached(value.op.first) if value.op and value.op.name == "detach" else value
 
 
 def _weighted_values(site: Site, op: Op) -> Attention | None:
     sources = [source_of_value(site, value, op.time, op).name for value in op.reads]
-    if len(sources) != 2 or not any(name in (*SOFTMAXES, _DROPOUT) for name in sources):
+    if len(sources) != 2 or not any(name in (*SOFTMAXES, *_ON_WEIGHTS) for name in sources):
         return None
     root = site.root()
     total = site.reader.define(root)
     if not isinstance(total, Total) or not (factors := product_of(total)) or len(factors.factors) != 2:
         return None
     for weights, values in (factors.factors, factors.factors[::-1]):
-        path = _back_to_softmax(site, weights)
-        if path and (found := _softmax(site, root, *path[:2])) and set(total.axes) == set(found.key.axes):
-            drops = any(step.name == _DROPOUT for step in path[2])
-            return replace(found, values=values, weights=weights, after=(*path[2], op), drops=drops)
+        found = _back_to_softmax(site, root, weights)
+        if found and set(total.axes) == set(found.key.axes):
+            return replace(found, values=values, weights=weights, after=(*found.after, op))
     return None
 
 
-def _back_to_softmax(site: Site, element: Element) -> tuple[Element, Op, list[Op]] | None:
-    """Through moves, dropout, and casts that are no narrower than the result."""
-    passed: list[Op] = []
-    while (op := producer(element.value, element.time)) and site.reader.may_look_through(op, element):
-        if not holds(element.dtype, site.value.dtype):
-            return None
-        if op.name in SOFTMAXES:
-            return element, op, passed
-        if op.name == _DROPOUT and op.result is element.value:
-            earlier = Element(op.first, element.index, op.time)
-        else:
-            term = site.reader.define(element) if op.name in (*MOVES, *CASTS) else None
-            term = term.operands[0] if isinstance(term, Pointwise) else term
-            if not isinstance(term, Element):
-                return None
-            earlier = term
-        element = earlier
-        passed.append(op)
-    return None
+def _back_to_softmax(site: Site, root: Element, element: Element) -> Attention | None:
+    """Through moves, dropout, masks of zeros, and casts that are no narrower than the result."""
+    op = producer(element.value, element.time)
+    if op is None or not site.reader.may_look_through(op, element) or not holds(element.dtype, root.dtype):
+        return None
+    if op.name in SOFTMAXES:
+        return _softmax(site, root, element, op)
+    term: Term | None = None
+    if op.name == _DROPOUT or (op.name == _NAN_TO_NUM and not op["nan"]):
+        term = Element(op.first, element.index, op.time) if op.result is element.value else None
+    elif op.name in (*MOVES, *CASTS, *_ON_WEIGHTS):
+        term = site.reader.define(element)
+    term, zeroed = _unless_zero(site, term) if isinstance(term, Choice) else (term, FALSE)
+    if isinstance(term, Pointwise) and term.name == "cast":
+        term = term.operands[0]
+    found = _back_to_softmax(site, root, term) if isinstance(term, Element) else None
+    return found and replace(
+        found,
+        after=(*found.after, op),
+        drops=found.drops or op.name == _DROPOUT,
+        zeroed=any_of([found.zeroed, zeroed]),
+        clears_nan=found.clears_nan or op.name == _NAN_TO_NUM,
+    )
+
+
+def _unless_zero(site: Site, choice: Choice) -> tuple[Term | None, Condition]:
+    masks = Masks(site)
+    if masks.levels(choice.then) == {0: TRUE}:
+        return choice.otherwise, masks.condition(choice.condition)
+    if masks.levels(choice.otherwise) == {0: TRUE}:
+        return choice.then, negation(masks.condition(choice.condition))
+    return None, FALSE
 
 
 def _sdpa(site: Site, op: Op) -> Attention | None:
@@ -142,6 +181,3 @@ def _sdpa(site: Site, op: Op) -> Attention | None:
         logits = logits.filled(not_negative(key - query - 1), _HIDDEN)
     drops = expression_of(op["dropout_p"]) != 0
     return Attention(root, op, (*batch, query), key, logits, values, drops=drops)
-
-
-_HIDDEN = Logits(cases={Level(-torch.inf, True): TRUE})

@@ -7,6 +7,7 @@ from functools import reduce
 
 import torch
 
+from fxfuse.ir.conditions import FALSE
 from fxfuse.ir.index import axes_in
 from fxfuse.kernels.rel_pos.design import attention_implementation
 from fxfuse.kernels.rel_pos.op import rel_pos_attention
@@ -77,8 +78,8 @@ def rel_pos(site: Site) -> Proposal | None:
 def _obstacle(site: Site, attention: Attention, scores: Scores) -> str | None:
     if attention.drops:
         return "dropout is active"
-    if attention.logits.is_masked:
-        return "the scores are also masked"
+    if attention.logits.is_masked or attention.zeroed != FALSE or attention.clears_nan:
+        return "the scores or the weights are also masked"
     if scores.cap:
         return "the scores are capped by tanh"
     if reader := reader_of_weights(site, attention):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxfuse.ir.conditions import FALSE, TRUE, AllOf, Condition, Flag, NotNegative
+from fxfuse.ir.conditions import FALSE, TRUE, AllOf, Condition, Flag, NotNegative, all_of, negation
 from fxfuse.ir.index import Axis, axes_in
 from fxfuse.ir.sizes import Size, product, tidy
 from fxfuse.ir.terms import Element
@@ -63,7 +63,11 @@ class Window:
         first, last = (
             None if x is None else site.facts.example(x) for x in (self.band.first, self.band.last)
         )
-        ends = [f"{word} i{end:+d}" for word, end in (("from", first), ("up to", last)) if end is not None]
+        ends = [
+            f"{word} i{end:+d}"
+            for word, end in (("from", first), ("up to" if first is None else "to", last))
+            if end is not None
+        ]
         spacing = f", {self.band.step} apart" * (self.band.step > 1)
         return f"the keys {' '.join(ends).replace('i+0', 'i')}{spacing}{', less padding' * self.is_padded}"
 
@@ -84,7 +88,7 @@ def window_of(site: Site, attention: Attention, dtype: torch.dtype) -> Window:
     """Comes after the last lifting step. `dtype` is that of the scores."""
     cases = attention.logits.cases
     try:
-        distances = Distances(site.facts, attention.key, cases.values())
+        distances = Distances(site.facts, attention.key, [*cases.values(), attention.zeroed])
         hidden = tuple(
             level for level, when in cases.items() if level != UNMASKED and distances.is_possible(when)
         )
@@ -94,7 +98,12 @@ def window_of(site: Site, attention: Attention, dtype: torch.dtype) -> Window:
         band = distances.band(cases.get(UNMASKED, FALSE))
         if band.first is None and band.last is None:
             raise NoBand("the mask hides no range of distances")
-        blind = _blind_rule(site, attention, hidden) if _may_be_blind(site, attention, band) else None
+        may_be_blind = _may_be_blind(site, attention, band)
+        zeroes_hidden = distances.are_equal(attention.zeroed, negation(cases[UNMASKED]))
+        weighted = TRUE if may_be_blind else cases[UNMASKED]
+        if not zeroes_hidden and distances.is_possible(all_of([attention.zeroed, weighted])):
+            raise NoBand("the weights are masked otherwise than the scores")
+        blind = _blind_rule(site, attention, hidden, zeroes_hidden) if may_be_blind else None
     except NoBand as error:
         raise Decline(str(error), attention.op) from None
     flags = (leaf.element for leaf in leaves_of(band.padding) if isinstance(leaf, Flag))
@@ -112,8 +121,13 @@ def _may_be_blind(site: Site, attention: Attention, band: Band) -> bool:
     return band.padding != TRUE or not all(map(site.facts.not_negative, margins))
 
 
-def _blind_rule(site: Site, attention: Attention, hidden: tuple[Level, ...]) -> str:
-    if attention.is_sdpa and all(offset == -math.inf for offset, _ in hidden):
+def _blind_rule(site: Site, attention: Attention, hidden: tuple[Level, ...], zeroes_hidden: bool) -> str:
+    gives_nan = all(offset == -math.inf for offset, _ in hidden)
+    if attention.is_sdpa and gives_nan:
+        return "zero"
+    if zeroes_hidden or (attention.clears_nan and gives_nan):
+        if Level(-math.inf, True) in hidden and may_train(site):
+            raise NoBand("a query with no visible key would give zeros, but NaN gradients")
         return "zero"
     if len(hidden) != 1:
         raise NoBand("keys are hidden in several ways, which a query with no visible key would tell apart")

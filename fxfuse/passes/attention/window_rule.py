@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fxfuse.ir.conditions import Flag
+from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
 from fxfuse.kernels.window_attention.design import implementation
 from fxfuse.kernels.window_attention.op import window_attention as attend
@@ -32,6 +33,8 @@ _BLOCK = 64  # a block of queries reaches about this many more keys than one que
 def window_attention(site: Site) -> Proposal | None:
     attention = attention_at(site)
     found = attention and scores_and_biases(site, attention)
+    if attention and not found and has_positions(attention) and _has_escaped(attention):
+        raise Decline("other code also reads the scores, so they would still be built", attention.op)
     if not attention or not found:
         return None
     scores, biases = found
@@ -54,6 +57,11 @@ def window_attention(site: Site) -> Proposal | None:
         return with_band_ops(site, attention, operands, window, biases, obstacle)
     site.sweep.considered.add(attention.op)
     return _fused(site, attention, operands, window)
+
+
+def _has_escaped(attention: Attention) -> bool:
+    cores = (addend.core for addend in attention.logits.addends)
+    return any(isinstance(core, Element) and core.value.escapes and core.value.op for core in cores)
 
 
 def _has_unknown_mask(attention: Attention, biases: list[Bias]) -> bool:
