@@ -26,6 +26,9 @@ TENSOR_CORE_FLOPS_PER_BYTE = 240
 ONE_KERNEL_SLOWDOWN = 1.6
 TF32_SLOWDOWN = 3
 
+# Below this, casts and copies outlast the products, so bf16 keeps eager's order and with it eager's rounding.
+LEAST_FLOPS_TO_REORDER = 2**16
+
 ALIGNMENT = 16  # Triton loads whole vectors only along sizes that this divides
 PARTIAL_SUMS_SHARE = 8  # a split sum may hold this fraction of the bytes that it reads
 
@@ -211,6 +214,8 @@ def choose_design(
     plain = Design(Order.OUTER_FIRST, sizes, sizes, dtype, triton, on_gpu, widened, backward=True)
     folded = replace(plain, order=Order.WEIGHT_FIRST)
     designs = [plain, folded, replace(folded, sizes=Sizes(batch, j, i, m, e, c, z), mirrored=True)]
+    if widened and dtype == torch.bfloat16 and plain.flops < LEAST_FLOPS_TO_REORDER and memory_budget is None:
+        designs = [replace(plain, widened=False)]
     least = min(_scratch(design, 1, 1, 1) for design in designs)
     fits_tile = m <= LARGEST_TILE.m and e <= LARGEST_TILE.e
     if triton and not backward and capability == 90 and dtype.itemsize == 2 and fits_tile:

@@ -1,0 +1,220 @@
+import functools
+import math
+import re
+
+import einops
+import opt_einsum
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import einsum
+
+import fxfuse
+from fxfuse.errors import MemoryBudgetError
+from fxfuse.measure.meters import peak_bytes
+from tests.passes.harness import Rewritten, assert_like_eager, rewritten_like_eager
+
+N, D = 24, 3
+
+
+def randn(*shapes, dtype=torch.float64):
+    return [torch.randn(shape, dtype=dtype) for shape in shapes]
+
+
+def thin(dtype=torch.float64, n=N):
+    return randn((n, D), (n, D), (n, D), dtype=dtype)
+
+
+def scaled_in_place(q, k, v):
+    scores = q @ k.T
+    scores *= 0.5
+    return scores @ v
+
+
+# Each builds an N x N temporary from thin operands.
+SPELLINGS = {
+    "operator": lambda q, k, v: (q @ k.mT / N) @ v,
+    "mm": lambda q, k, v: torch.mm(q.mm(k.t()), v),
+    "bmm": lambda q, k, v: torch.bmm(torch.bmm(q[None], k.T[None]), v[None]),
+    "mv": lambda q, k, v: torch.mv(q @ k.T, v[:, 0]),
+    "dot": lambda q, k, v: torch.dot((q @ k.T).flatten(), (v @ q.T).flatten()),
+    "inner": lambda q, k, v: torch.inner(torch.inner(q, k), v.T),
+    "outer": lambda q, k, v: torch.outer(q[:, 0], k[:, 1]) @ v,
+    "addmm": lambda q, k, v: torch.addmm(v, q @ k.T, v, beta=0.5, alpha=-2),
+    "baddbmm": lambda q, k, v: torch.baddbmm(v[None], (q @ k.T)[None], v[None]),
+    "tensordot": lambda q, k, v: torch.tensordot(torch.tensordot(q, k, ([1], [1])), v, 1),
+    "multi_dot": lambda q, k, v: torch.linalg.multi_dot([q, k.T]) @ v,
+    "trace": lambda q, k, v: torch.trace(q @ k.T),
+    "diagonal": lambda q, k, v: (q @ k.T).diagonal().exp(),
+    "sum": lambda q, k, v: (q @ k.T).sum(1),
+    "multiply_and_mean": lambda q, k, v: ((q[:, None] * k).sum(-1)[..., None] * v).mean(1),
+    "sublist": lambda q, k, v: einsum(einsum(q, [0, 1], k, [2, 1], [0, 2]), [0, 2], v, [2, 3]),
+    "einops": lambda q, k, v: einops.einsum(einops.einsum(q, k, "i d, j d -> i j"), v, "i j, j e -> i e"),
+    "split_axes": lambda q, k, v: einsum("iab,abe->ie", (q @ k.T).view(N, 4, 6), v.view(4, 6, D)),
+    "row_factor": lambda q, k, v: ((q @ k.T) * v[:, :1] / (k[:, 0].abs() + 1)) @ v,
+    "low_rank_weight": lambda q, k, v: F.linear(v.T, q @ k.T, q[:, 0]),
+    "kron_weight": lambda q, k, v: F.linear(v.T, torch.kron(q[:12].reshape(6, 6), k[:8, :2].reshape(4, 4))),
+    "sum_of_products": lambda q, k, v: (q @ k.T + v @ q.T) @ v,
+    "in_place": scaled_in_place,
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_each_spelling_loses_its_temporary(name):
+    rewritten = rewritten_like_eager(SPELLINGS[name], *thin())
+    assert "contraction" in rewritten.kinds
+    assert rewritten.largest_tensor() < N * N
+
+
+def test_opt_einsum_contract():
+    function = lambda q, k, v: opt_einsum.contract("id,jd->ij", q, k) @ v  # noqa: E731
+    assert [x.kind for x in fxfuse.explain(function, thin(), force=True).rewrites] == ["contraction"]
+    assert_like_eager(function, fxfuse.optimize(function, force=True, lower="eager"), *thin())
+
+
+def test_bilinear():
+    rewritten = rewritten_like_eager(F.bilinear, *randn((5, 3), (5, 4), (2, 3, 4), (2,)))
+    assert rewritten.kinds == ["contraction"]
+
+
+def shared(q, k, v):
+    scores = q @ k.T
+    return scores @ v, scores.amax()
+
+
+def written_between(q, k, v):
+    scores = q @ k.T
+    scores[0] = 1
+    return scores @ v
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        shared,
+        written_between,
+        lambda q, k, v: q @ k.T,
+        lambda q, k, v: (q @ k.T).relu() @ v,
+        lambda q, k, v: (1 / (q @ k.T)) @ v,
+        lambda q, k, v: (q @ k.T).float().double() @ v,
+        lambda q, k, v: (q @ k.T).detach() @ v,
+        lambda q, k, v: (q @ k.T).div(2, rounding_mode="floor") @ v,
+    ],
+)
+def test_a_near_miss_keeps_its_temporary(function):
+    assert rewritten_like_eager(function, *thin()).largest_tensor() == N * N
+
+
+def test_an_operand_that_is_written_later_is_read_as_it_was():
+    def function(q, k, v):
+        scores = q @ k.T
+        k.zero_()
+        return scores @ v
+
+    assert rewritten_like_eager(function, *thin(), gradients=False).kinds == ["contraction"]
+
+
+def test_a_layer_over_broadcast_pieces_is_applied_to_each():
+    def function(q, k, weight, bias):
+        rows, columns = q[:, None].expand(N, N, -1), k[None].expand(N, N, -1)
+        return F.linear(torch.cat([rows, columns, rows - columns], -1), weight, bias)
+
+    rewritten = rewritten_like_eager(function, *randn((N, 8), (N, 8), (2, 24), (2,)))
+    assert rewritten.kinds == ["contraction"]
+    assert rewritten.largest_tensor() == N * N * 2
+
+
+@pytest.mark.parametrize(
+    "look_up", [lambda table, at: F.embedding(at + 2, table), lambda table, at: table[at]]
+)
+def test_a_small_table_is_contracted_before_its_lookup(look_up):
+    def function(q, table):
+        distance = (torch.arange(N)[:, None] - torch.arange(N)).clamp(-2, 2)
+        return einsum("bld,lrd->blr", q, look_up(table, distance))
+
+    rewritten = rewritten_like_eager(function, *randn((2, N, 8), (5, 8)))
+    assert rewritten.kinds == ["contraction"]
+    assert rewritten.largest_tensor() == 2 * N * N
+
+
+@pytest.mark.parametrize("rows, builds_weight", [(2, False), (4096, True)])
+def test_a_factored_weight_is_built_only_for_a_large_batch(rows, builds_weight):
+    as_factors = lambda x, a, b: (x @ a) @ b  # noqa: E731
+    as_weight = lambda x, a, b: x @ (a @ b)  # noqa: E731
+    tensors = randn((rows, 256), (256, 512), (512, 256), dtype=torch.float32)
+    fired = [
+        bool(rewritten_like_eager(function, *tensors, force=False, gradients=False).kinds)
+        for function in (as_factors, as_weight)
+    ]
+    assert fired == [builds_weight, not builds_weight]
+
+
+def test_fp16_is_reordered_in_fp32():
+    q, k, v = (torch.full((N, D), x, dtype=torch.float16) for x in (1e-3, 200.0, 200.0))
+    rewritten = rewritten_like_eager(lambda q, k, v: (q @ k.T) @ v, q, k, v, gradients=False)
+    assert rewritten.kinds == ["contraction"]
+
+
+def test_integers_stay_exact():
+    q, k, v = (torch.randint(-(2**18), 2**18, (N, D)) for _ in range(3))
+    assert rewritten_like_eager(lambda q, k, v: (q @ k.T) @ v, q, k, v).kinds == ["contraction"]
+
+
+def test_complex_numbers():
+    assert rewritten_like_eager(SPELLINGS["operator"], *thin(torch.complex128)).kinds == ["contraction"]
+
+
+def test_sizes_stay_symbolic():
+    function = lambda q, k, v: (q @ k.T / q.shape[0]) @ v  # noqa: E731
+    rewritten = Rewritten(function, dynamic=True)
+    for n in (24, 31, 5):
+        assert_like_eager(function, rewritten, *thin(n=n))
+    assert rewritten.kinds == ["contraction"]
+
+
+def test_a_chain_of_200_products_is_one_rewrite():
+    def function(matrices, vector):
+        return functools.reduce(torch.matmul, matrices) @ vector
+
+    matrices = [torch.linalg.qr(x).Q for x in randn(*[(8, 8)] * 200)]
+    rewritten = rewritten_like_eager(function, matrices, *randn((8, 1)), gradients=False)
+    (rewrite,) = rewritten.findings.rewrites
+    assert rewrite.flops_after < rewrite.flops_before / 6
+
+
+def ring(a, b, c, d):
+    return einsum("ijkl,ijkl->", einsum("ija,kla->ijkl", a, b), einsum("ikb,jlb->ijkl", c, d))
+
+
+def test_a_budget_holds_in_both_passes():
+    tensors, budget = randn(*[(16, 16, 16)] * 4), 100_000
+    rewritten = rewritten_like_eager(ring, *tensors, force=False, memory_budget=budget)
+    (rewrite,) = rewritten.findings.rewrites
+    assert "blocks" in rewrite.implementation and rewrite.flops_after <= 2 * rewrite.flops_before
+    leaves = [x.requires_grad_() for x in tensors]
+    gradients = sum(x.nbytes for x in leaves)
+    assert peak_bytes(lambda: ring(*leaves).backward(), leaves[0].device) > 10 * budget
+    assert (
+        peak_bytes(lambda: torch.autograd.grad(rewritten(*leaves), leaves), leaves[0].device)
+        <= budget + gradients
+    )
+
+
+def test_an_unmet_budget_gives_the_least_that_can_be_met():
+    tensors = randn(*[(8, 8, 8)] * 4)
+    with pytest.raises(Exception, match="memory_budget is 8 bytes") as caught:
+        rewritten_like_eager(ring, *tensors, memory_budget=8)
+    assert isinstance(caught.value.inner_exception, MemoryBudgetError)
+    least = int(re.search(r"can meet is (\d+) bytes", str(caught.value))[1])
+    assert least < math.prod((8, 8, 8, 8))
+    assert rewritten_like_eager(ring, *tensors, memory_budget=least, gradients=True).kinds == ["contraction"]
+
+
+def test_the_sliced_op_passes_opcheck():
+    operands = [x.requires_grad_() for x in randn((6, 3), (3, 7), (7, 2))]
+    labels = [0, 1, 1, 2, 2, 3, 0, 3]
+    arguments = operands, labels, torch.float64, torch.float64, 200
+    assert set(torch.library.opcheck(torch.ops.fxfuse.contract, arguments).values()) == {"SUCCESS"}
+    assert torch.autograd.gradgradcheck(
+        lambda *x: torch.ops.fxfuse.contract(list(x), *arguments[1:]), operands
+    )
