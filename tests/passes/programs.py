@@ -250,7 +250,7 @@ def write(random):
         if 0 < w.scope[x].numel() < MOST_ELEMENTS and w.scope[x].ndim < MOST_DIMS:
             x = w.pick(STEPS)(w, x)
     body = "".join(f"    {line}\n" for line in [*w.lines, f"return {', '.join([x, *w.outputs])}"])
-    options = {"dynamic": w.chance(0.1), "lower": w.pick(["inductor", "eager"])}  # only the plans differ
+    options = {"dynamic": w.chance(0.04), "lower": w.pick(["inductor", "eager"])}  # only the plans differ
     options |= {"memory_budget": 2000} if start is plain and w.chance(0.15) else {}
     return Program(f"def program({', '.join(w.inputs)}):\n{body}", list(w.inputs.values()), options)
 
