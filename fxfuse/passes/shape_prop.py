@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -119,7 +118,9 @@ class EfficientShapeProp(Interpreter):
         return self._faked(super().get_attr(target, args, kwargs))
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
-        module = copy.copy(self.fetch_attr(target))  # takes any attribute that the call sets
+        original = self.fetch_attr(target)
+        module = object.__new__(type(original))  # takes any attribute that the call sets
+        vars(module).update(vars(original))  # a parametrized layer refuses copy.copy
         state = self._faked({**dict(module.named_parameters()), **dict(module.named_buffers())})
         return torch.func.functional_call(module, state, args, kwargs)
 

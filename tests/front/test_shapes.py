@@ -137,6 +137,7 @@ class Mixed(nn.Module):
     def __init__(self):
         super().__init__()
         self.norm, self.drop, self.out = nn.BatchNorm1d(5), nn.Dropout(0.5), nn.Linear(16, 3)
+        nn.utils.parametrizations.spectral_norm(self.out)
         self.scale = nn.Parameter(torch.ones(4))
         self.register_buffer("calls", torch.zeros(()))
 
