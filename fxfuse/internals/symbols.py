@@ -12,6 +12,7 @@ import torch
 from torch._dynamo.source import ConstantSource
 from torch.fx import Proxy
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy.functions import FloorDiv, Mod
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -69,6 +70,20 @@ class Symbols:
         """Makes the compiled code valid only while a fact of the example holds."""
         if fact is not sympy.true and not self._environment.evaluate_expr(fact):
             raise AssertionError(f"{fact} does not hold for the example")
+
+    def spell_out_products(self) -> None:
+        """Torch unflattens `n` to `(a, n // a)` even when told `(a, b)`. This makes it know `n` as `a * b`.
+
+        The guards imply that already, so the graph serves the same inputs as before.
+        """
+        for guard in list(self._environment.guards if self._environment else ()):
+            fact = guard.expr
+            for part, other in (fact.args, fact.args[::-1]) if isinstance(fact, sympy.Eq) else ():
+                if not isinstance(part, FloorDiv) or Mod(*part.args) not in self._environment.divisible:
+                    continue
+                whole, factors = map(self._environment.replace, (part.base, part.divisor * other))
+                if whole.is_Symbol and not factors.has(whole) and self.example(whole - factors) == 0:
+                    self.guard(sympy.Eq(whole, factors))
 
     def new_size(self, example: int, name: str) -> Any:
         symbol = self._environment.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)

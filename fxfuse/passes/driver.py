@@ -31,6 +31,7 @@ class Driver:
 
     def __init__(self, module: GraphModule, fake_mode: FakeTensorMode, mode: Mode, is_guarded: bool) -> None:
         self.module, self.symbols = module, Symbols(fake_mode.shape_env)
+        self.symbols.spell_out_products()
         self.assumed: list[sympy.Basic] = []
         self._recordings, self._mode, self._is_guarded = Recordings(module, fake_mode), mode, is_guarded
 
