@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
@@ -30,8 +31,11 @@ def fake_mode_of(tree: Any) -> FakeTensorMode | None:
 
 @contextmanager
 def faking(mode: FakeTensorMode) -> Iterator[None]:
-    """Without the Python dispatcher, C++ composites would pin symbolic sizes."""
-    with mode, enable_python_dispatcher():
+    """Without the Python dispatcher, C++ composites would pin symbolic sizes.
+
+    A checkpoint around the call that is being compiled must not count the fakes among its saved tensors.
+    """
+    with mode, enable_python_dispatcher(), _disable_saved_tensors_hooks_during_tracing():
         yield
 
 
