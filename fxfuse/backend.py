@@ -12,6 +12,8 @@ from torch.fx import GraphModule
 
 from fxfuse.errors import MemoryBudgetError
 from fxfuse.internals import compiler
+from fxfuse.internals.autograd import forward_ad_is_active
+from fxfuse.internals.guards import guard_forward_ad
 from fxfuse.options import OPTION_NAMES, parse_options
 from fxfuse.passes.pipeline import run_passes
 
@@ -46,7 +48,8 @@ class Backend:
             merged = Backend(**{**self._given, **ours, **({"mode": mode} if mode else {})})
         with compiler.unwrapped_by_dynamo(MemoryBudgetError):
             run_passes(gm, example_inputs, merged._options)
-        if merged._options.lower == "eager":
+        guard_forward_ad()
+        if merged._options.lower == "eager" or forward_ad_is_active():  # Inductor would drop the tangents
             return gm.forward
         config = compiler.inductor_mode_config(merged._mode) | for_inductor
         self._used_cuda_graphs |= bool(config.get("triton.cudagraphs"))

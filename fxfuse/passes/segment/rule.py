@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from fxfuse.internals.aliasing import can_guard_apart, guard_apart
+from fxfuse.internals.guards import can_guard_apart, guard_apart
 from fxfuse.ir.index import axes_in
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op, Value

@@ -1,13 +1,21 @@
-"""Makes Dynamo check, on every call, that two inputs of a graph are in different memory."""
+"""Conditions that Dynamo does not check by itself before it reuses a compiled graph."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from torch._dynamo.guards import install_guard
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._guards import TracingContext
 from torch.fx import Node
 
 from fxfuse.internals.fakes import storage_key
+
+
+def guard_forward_ad() -> None:
+    """That forward-mode AD is off, or on, as it is now."""
+    if TracingContext.try_get():  # a backend can also be called by hand
+        install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
 
 
 def _source(node: Node | None) -> Any:
@@ -21,6 +29,8 @@ def can_guard_apart(first: Node | None, second: Node | None) -> bool:
 
 
 def guard_apart(first: Node | None, second: Node | None) -> None:
+    """That these two inputs are in different memory."""
+
     def not_aliased(builder: Any, _: Any) -> None:
         names = (builder.arg_ref(_source(node).name) for node in (first, second))
         code = [f"not torch._C._is_alias_of({', '.join(names)})"]
