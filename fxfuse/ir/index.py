@@ -164,6 +164,10 @@ class Index:
         for carry in (0, -1, 1):
             if (rest - carry * divisor).within(divisor):
                 return whole + carry, rest - carry * divisor
+        # A stride of one more than a row walks down a diagonal.
+        down = Index(0, {atom: 1 for atom, times in rest.terms.items() if tidy(times - divisor) == 1})
+        if down.terms and (rest - down * divisor).within(divisor):
+            return whole + down, rest - down * divisor
         for atom, times in rest.terms.items():
             if isinstance(atom, Axis) and _split(atom, quotient(divisor, times)):
                 return self.divmod(divisor)
