@@ -55,14 +55,10 @@ class Match:
     @property
     def reads_windows(self) -> bool:
         """Whether the code as written has one product, and a copy of each key for each row that sees it."""
-        product = self.reading.products[0]
-        factors = [paths[0].trail[0].element.axes for paths in product.factors if paths and paths[0].trail]
-        axes = set(leaves((*self.keys.rows, *self.keys.columns)))
-        return (
-            len(self.reading.products) == 1
-            and len(factors) == 2
-            and any(axes <= set(x) for x in factors if not self.is_apply or set(self._groups()[3]) <= set(x))
-        )
+        _, rows, columns, depth = self._groups()
+        factors = [paths[0].trail[0].element for paths in self.reading.products[0].factors if paths]
+        is_one = len(set(self.reading.totals)) == 1 and len(factors) == 2
+        return is_one and any(x.is_plain and {*rows, *columns, *depth} <= set(x.axes) for x in factors)
 
     def _groups(self) -> tuple[list[tuple[Axis, ...]], tuple[Axis, ...], tuple[Axis, ...], tuple[Axis, ...]]:
         """The batch, the rows, the columns and the depth. Later lifting may have split any of their axes."""
