@@ -11,6 +11,7 @@ from fxfuse.planner.machine import Machine
 _REUSED_BYTES = 32 * 2**20  # glibc maps a larger block afresh each time
 _LEAST_GAIN, _LEAST_GAIN_SECONDS = 0.2, 20e-6  # a smaller one is within the model's error
 _MEMORY_WORTH_SAVING = 32 * 2**20
+_VECTOR_LENGTH, _NARROW_SLOWDOWN, _PACKING_SLOWDOWN = 16, 5, 1.5
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,13 @@ def loop_cost(machine: Machine, read_bytes: int, written_bytes: int, flops: int 
     return Cost(machine.launch_seconds + busy + _allocation_seconds(machine, written_bytes), flops)
 
 
+def copy_cost(machine: Machine, read_bytes: int, written_bytes: int, transposes: bool) -> Cost:
+    # Inductor transposes in tiles, and eager does not.
+    slowdown = machine.transpose_slowdown ** (0.5 if machine.fuses else 1) if transposes else 1
+    extra = (slowdown - 1) * (read_bytes + written_bytes) / machine.bandwidth
+    return loop_cost(machine, read_bytes, written_bytes) + Cost(extra)
+
+
 def matmul_cost(
     machine: Machine, dtype: torch.dtype, batch: int, rows: int, columns: int, depth: int
 ) -> Cost:
@@ -64,6 +72,11 @@ def matmul_cost(
     padded = 2 * batch * (rows + machine.tile) * (columns + machine.tile) * (depth + machine.tile)
     written = batch * rows * columns * dtype.itemsize
     moved = written + batch * depth * (rows + columns) * dtype.itemsize
-    busy = max(padded / machine.matmul_rate(dtype), moved / machine.bandwidth)
+    arithmetic, traffic = padded / machine.matmul_rate(dtype), moved / machine.bandwidth
+    if machine.on_gpu:
+        busy = max(arithmetic, traffic)
+    else:  # a CPU packs its operands first, and runs its vectors along the columns
+        is_narrow = columns < min(rows, _VECTOR_LENGTH) and batch * columns > 1
+        busy = arithmetic + traffic * (_NARROW_SLOWDOWN if is_narrow else _PACKING_SLOWDOWN)
     seconds = machine.launch_seconds + busy + _allocation_seconds(machine, written)
     return Cost(seconds, 2 * batch * rows * columns * depth)

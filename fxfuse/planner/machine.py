@@ -18,6 +18,7 @@ class Machine:
     fault_bandwidth: float  # the rate at which the system maps memory for a large new tensor
     launch_seconds: float
     tile: int  # a matmul with a side much shorter than this runs below its rate
+    transpose_slowdown: float  # of a copy that changes the innermost axis, against one that does not
     fuses: bool = True
 
     def matmul_rate(self, dtype: torch.dtype) -> float:
@@ -27,8 +28,8 @@ class Machine:
 
 
 def _cpu(threads: int) -> Machine:
-    """Measured on two Zen 3 cores, and scaled by the number of threads."""
-    flops, sockets_worth = 58e9 * threads, min(threads, 8)
+    """Measured on two cores of an AMD EPYC, and scaled by the number of threads."""
+    flops, sockets_worth = 72e9 * threads, min(threads, 8)
     return Machine(
         on_gpu=False,
         matmul_flops=(flops, flops, flops / 2),
@@ -36,14 +37,15 @@ def _cpu(threads: int) -> Machine:
         bandwidth=12e9 * sockets_worth,
         fault_bandwidth=2e9 * sockets_worth,
         launch_seconds=8e-6,
-        tile=6,
+        tile=4,
+        transpose_slowdown=5,
     )
 
 
 # From data sheets, not fitted to measurements.
 _GPUS = {
-    "sm_80": Machine(True, (250e12, 17e12, 17e12), 4e12, 1.6e12, float("inf"), 8e-6, 32),
-    "sm_90": Machine(True, (700e12, 50e12, 50e12), 9e12, 2.8e12, float("inf"), 8e-6, 32),
+    "sm_80": Machine(True, (250e12, 17e12, 17e12), 4e12, 1.6e12, float("inf"), 8e-6, 32, 1.5),
+    "sm_90": Machine(True, (700e12, 50e12, 50e12), 9e12, 2.8e12, float("inf"), 8e-6, 32, 1.5),
 }
 
 

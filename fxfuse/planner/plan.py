@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import NamedTuple
 
-from fxfuse.planner.cost import Cost, loop_cost, matmul_cost
+from fxfuse.planner.cost import Cost, copy_cost, loop_cost, matmul_cost
 from fxfuse.planner.machine import Machine
 from fxfuse.planner.network import Labels, Network
 from fxfuse.planner.orders import Order, candidate_orders
 
 _ABOUT_EQUAL = 1.05
+_SHORTEST_RUN = 8  # elements that must stay together for a copy to run at full speed
 
 
 class Groups(NamedTuple):
@@ -126,9 +128,12 @@ class _Builder:
             if not may_loop or cost.seconds <= self._loop_cost((large, small), kept, space).seconds:
                 self._choose(large, a)
                 self._choose(small, b)
-                result = (*groups.batch, *groups.rows, *groups.columns)
-                return self._add(Step((large, small), result, groups), cost, copied)
-        return self._loop((large, small), kept, space)
+                step = Step((large, small), (*groups.batch, *groups.rows, *groups.columns), groups)
+                straight, flipped = self._orientations(groups)
+                step = step.transposed() if flipped.seconds < straight.seconds else step
+                return self._add(step, cost, copied, may_flip=flipped.seconds == straight.seconds)
+        is_last = set(kept) == set(self.network.output) and kept == space
+        return self._loop((large, small), *((self.network.output,) * 2 if is_last else (kept, space)))
 
     def finish(self, order: Order, number: int) -> Plan:
         network, tally, last = self.network, self.tally, self.tensors[number]
@@ -136,7 +141,7 @@ class _Builder:
             self._choose(number, network.output)
         is_copied = last.unstored is not None or last.labels != network.output
         if is_copied and not network.fuses_onward:
-            tally.cost += self._copy_cost(last).with_gradients(last.trains)
+            tally.cost += self._copy_cost(last, last.labels, network.output).with_gradients(last.trains)
         if last.held and not is_copied:
             tally.stored.pop()
             tally.peak = self.peak_but_for_result
@@ -162,11 +167,22 @@ class _Builder:
     def _read_bytes(self, tensor: _Tensor) -> int:
         return self.network.bytes(tensor.labels) if tensor.unstored is None else tensor.unstored
 
-    def _copy_cost(self, tensor: _Tensor) -> Cost:
-        return loop_cost(self.machine, self._read_bytes(tensor), self.network.bytes(tensor.labels))
+    def _copy_cost(self, tensor: _Tensor, old: Labels = (), new: Labels = ()) -> Cost:
+        """From one layout to another."""
+        run = [label for label, _ in takewhile(lambda pair: pair[0] == pair[1], zip(old[::-1], new[::-1]))]
+        transposes = old != new and self.network.count(run) < _SHORTEST_RUN
+        return copy_cost(
+            self.machine, self._read_bytes(tensor), self.network.bytes(tensor.labels), transposes
+        )
 
     def _gradients(self, numbers: tuple[int, ...]) -> int:
         return sum(self.tensors[number].trains for number in numbers)
+
+    def _orientations(self, groups: Groups) -> list[Cost]:
+        """Of the matmul and of the one that gives its transpose."""
+        batch, rows, columns, depth = map(self.network.count, groups)
+        sides = (rows, columns), (columns, rows)
+        return [matmul_cost(self.machine, self.network.dtype, batch, *each, depth) for each in sides]
 
     def _matmul_costs(
         self, first: int, left: Labels, second: int, right: Labels, kept: Labels
@@ -177,13 +193,16 @@ class _Builder:
             columns=tuple(label for label in right if label not in left),
             depth=tuple(label for label in left if label not in kept),
         )
-        cost = matmul_cost(self.machine, self.network.dtype, *map(self.network.count, groups))
+        cost = min(self._orientations(groups), key=lambda cost: cost.seconds)
         cost, copied = cost.with_gradients(self._gradients((first, second))), []
         for number, layout, free in ((first, left, groups.rows), (second, right, groups.columns)):
             tensor = self.tensors[number]
             if tensor.unstored is not None or not _is_matrix_view(layout, groups.batch, free, groups.depth):
-                cost += self._copy_cost(tensor).with_gradients(tensor.trains)
+                packed = _packed_order(layout, groups.batch, free, groups.depth)
+                cost += self._copy_cost(tensor, layout, packed).with_gradients(tensor.trains)
                 copied.append(self.network.bytes(layout))
+            elif layout[: len(groups.batch)] != groups.batch:  # each matrix is scattered over memory
+                cost += Cost(2 * self.network.bytes(layout) / self.machine.bandwidth)
         return cost, groups, copied
 
     def _loop_cost(self, numbers: tuple[int, ...], kept: Labels, space: Labels) -> Cost:
@@ -206,17 +225,22 @@ class _Builder:
         self.tensors.append(_Tensor(kept, bool(self._gradients(numbers)), read, held))
         return len(self.tensors) - 1
 
-    def _add(self, step: Step, cost: Cost, copied: list[int]) -> int:
+    def _add(self, step: Step, cost: Cost, copied: list[int], may_flip: bool = False) -> int:
         tally = self.tally
         tally.cost += cost
         freed = sum(map(tally.store, copied)) + sum(self.tensors[number].held for number in step.tensors)
         self.peak_but_for_result = tally.peak
         held = tally.store(self.network.bytes(step.result))
         tally.live -= freed
-        other = step.transposed().result if step.groups else None
+        other = step.transposed().result if may_flip else None
         self.steps.append(step)
         self.tensors.append(_Tensor(step.result, bool(self._gradients(step.tensors)), None, held, other))
         return len(self.tensors) - 1
+
+
+def _packed_order(layout: Labels, batch: Labels, free: Labels, depth: Labels) -> Labels:
+    """The layout into which a matmul's operand is copied. It keeps the innermost label if it can."""
+    return (*batch, *depth, *free) if layout and layout[-1] in free else (*batch, *free, *depth)
 
 
 def _is_matrix_view(layout: Labels, batch: Labels, free: Labels, depth: Labels) -> bool:

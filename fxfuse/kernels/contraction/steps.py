@@ -50,11 +50,14 @@ def _matmul(left: Named, right: Named, groups: Groups) -> Tensor:
     sizes = dict(zip((*left[1], *right[1]), (*left[0].shape, *right[0].shape)))
     batch = [groups.batch] if groups.batch else []
 
-    def matrix(named: Named, *sides: Labels) -> Tensor:
-        parts = [*batch, *sides]
+    def matrix(named: Named, first: Labels, second: Labels) -> Tensor:
+        # If `reshape` must copy, the innermost label stays innermost.
+        is_flipped = bool(named[1]) and named[1][-1] in first
+        parts = [*batch, second, first] if is_flipped else [*batch, first, second]
         tensor = arranged(*named, [label for part in parts for label in part])
-        is_matrix = all(len(part) == 1 for part in parts)
-        return tensor if is_matrix else tensor.reshape([math.prod(map(sizes.__getitem__, p)) for p in parts])
+        if not all(len(part) == 1 for part in parts):
+            tensor = tensor.reshape([math.prod(map(sizes.__getitem__, part)) for part in parts])
+        return tensor.transpose(-1, -2) if is_flipped else tensor
 
     multiply = torch.bmm if batch else torch.mm
     result = multiply(matrix(left, groups.rows, groups.depth), matrix(right, groups.depth, groups.columns))
@@ -66,5 +69,7 @@ def _matmul(left: Named, right: Named, groups: Groups) -> Tensor:
 def _loop(factors: list[Named], result: Labels) -> Tensor:
     summed = [label for label in factors[0][1] if label not in result]
     first, *rest = (arranged(x, labels, [*result, *summed]) if labels else x for x, labels in factors)
+    if rest and all(0 < len(labels) < len(result) for _, labels in factors):
+        first, rest = first.contiguous(), [rest[0].contiguous()]  # their layout decides the product's
     product = first * rest[0] if rest else first
     return product.sum([*range(len(result), product.ndim)]) if summed else product
