@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -101,7 +102,7 @@ class Op:
     def result(self) -> Value:
         return (self.written or self.results)[0]
 
-    @property
+    @cached_property
     def is_view(self) -> bool:
         """Whether all that it does is give its argument, or views of it."""
         aliases = (value.is_view or value.op is not self for value in self.results)
