@@ -16,6 +16,11 @@ def loop_filled_and_scaled(x, y):
     return torch.cat([F.pad(column / 4, pad, value=-inf)[:, None] for column, pad in columns], 1)
 
 
+def loop_aligned_with_the_keys(x, y):
+    columns = (sliced_dots(x, y, k) for k in (-1, 0, 1))
+    return torch.stack([F.pad(column, pad[::-1]) for column, pad in columns], -1)
+
+
 def loop_of_rolls(x, y):
     return torch.stack([einsum("bid,bid->bi", x * 0.5, y.roll(-k, 1)) for k in OFFSETS], -1)
 
@@ -112,13 +117,13 @@ def full_diagonals(x, y):
 
 def full_skewed(x, y):
     n = x.shape[1]
-    padded = F.pad(x @ y.mT, (2, 2))
+    padded = F.pad(x @ y[:, :n].mT, (2, 2))
     return padded.as_strided((2, n, 5), (n * (n + 4), n + 5, 1)).contiguous()
 
 
 SPELLINGS = [
     loop_of_slices, loop_filled_and_scaled, loop_of_rolls, loop_over_padded, loop_of_joins, loop_into_buffer,
-    loop_copied_into_empty, stacked_windows, unfold_einsum, unfold_dilated_matmul, unfold_reflected,
+    loop_aligned_with_the_keys, loop_copied_into_empty, stacked_windows, unfold_einsum, unfold_dilated_matmul, unfold_reflected,
     unfold_padded_with_ones, unfold_wider_than_the_sequence, unfold_after_a_cache, strided, rows_clamped,
     rows_wrapped, rows_times_mask, rows_of_listed_offsets, full_gathered, full_indexed_and_filled,
     full_diagonals, full_skewed,
