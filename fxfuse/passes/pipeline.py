@@ -21,6 +21,7 @@ from fxfuse.passes.band.attention import band_attention
 from fxfuse.passes.band.rule import band
 from fxfuse.passes.contraction.rule import contraction
 from fxfuse.passes.driver import Driver
+from fxfuse.passes.edit.tidy import tidy_views
 from fxfuse.passes.outer_linear.rule import outer_linear
 from fxfuse.passes.segment.rule import segment
 from fxfuse.passes.shape_prop import EfficientShapeProp, fake_of
@@ -65,7 +66,7 @@ def drivers_for(gm: GraphModule, is_guarded: bool, with_bodies: bool = True) -> 
 def run_rules(
     gm: GraphModule, drivers: list[Driver], options: Options, after_pass: AfterPass | None = None
 ) -> Findings:
-    findings = Findings()
+    findings, old = Findings(), {node for driver in drivers for node in driver.module.graph.nodes}
     for name in PASS_NAMES:
         rules = {name: RULES[name], **SEQUELS.get(name, {})} if name in RULES else {}
         for kind, rule in rules.items():
@@ -76,6 +77,8 @@ def run_rules(
                     findings.declined += found.declined
         if after_pass:
             after_pass(name, gm)
+    for driver in drivers if findings.rewrites else ():
+        tidy_views(driver.module, old)
     return findings
 
 
