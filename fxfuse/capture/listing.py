@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,15 +20,17 @@ from fxfuse.passes.source import source_of
 from fxfuse.records import Listing, Step
 
 
-def list_graph(gm: GraphModule) -> Listing:
+def list_graph(gm: GraphModule, parameters: Sequence[str] = ()) -> Listing:
+    """`parameters` are the names to show for the positional arguments of the traced call."""
     bodies = [(path, body) for path, body in gm.named_modules() if isinstance(body, GraphModule)]
-    steps = (step for path, body in bodies for step in _steps(body, f"{path}." if path else ""))
+    steps = (step for path, body in bodies for step in _steps(body, f"{path}." if path else "", parameters))
     return Listing(tuple(steps), gm.print_readable(print_output=False).strip())
 
 
-def _steps(gm: GraphModule, prefix: str) -> Iterator[Step]:
+def _steps(gm: GraphModule, prefix: str, parameters: Sequence[str]) -> Iterator[Step]:
     results = {key for node in gm.graph.output_node().all_input_nodes for key in _storages(node)}
-    names = _names(gm, prefix)
+    labels = {node: _label(node, parameters) for node in gm.graph.nodes}
+    names = _names(labels, prefix)
     seen: set[int] = set()
     for node in gm.graph.nodes:
         tensors = _tensors(node)
@@ -46,7 +48,7 @@ def _steps(gm: GraphModule, prefix: str) -> Iterator[Step]:
         file, line = (None, None) if role == "input" else source_of(node)
         yield Step(
             name=names[node],
-            op=_label(node),
+            op=labels[node],
             arguments=_arguments(node, names),
             inputs=tuple(names[source] for source in node.all_input_nodes),
             role=role,
@@ -58,8 +60,8 @@ def _steps(gm: GraphModule, prefix: str) -> Iterator[Step]:
         )
 
 
-def _names(gm: GraphModule, prefix: str) -> dict[Node, str]:
-    wanted = {node: _label(node) if node.op == "placeholder" else node.name for node in gm.graph.nodes}
+def _names(labels: dict[Node, str], prefix: str) -> dict[Node, str]:
+    wanted = {node: label if node.op == "placeholder" else node.name for node, label in labels.items()}
     uses = Counter(wanted.values())
     return {node: prefix + (name if uses[name] == 1 else node.name) for node, name in wanted.items()}
 
@@ -83,18 +85,20 @@ def _is_idle_dropout(node: Node) -> bool:
 
 
 def _tensors(node: Node) -> list[Tensor]:
-    leaves = tree_leaves(fake_of(node))
-    return [x for x in leaves if isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested]
+    """Under vmap, those that hold the whole batch."""
+    tensors = (torch.func.debug_unwrap(x) for x in tree_leaves(fake_of(node)) if isinstance(x, Tensor))
+    return [x for x in tensors if x.layout == torch.strided and not x.is_nested]
 
 
 def _storages(node: Node) -> dict[int, int]:
     return {storage_key(x): size_hint(x.untyped_storage().nbytes()) or 0 for x in _tensors(node)}
 
 
-def _label(node: Node) -> str:
+def _label(node: Node, parameters: Sequence[str]) -> str:
     target: Any = node.target
     if node.op == "placeholder":  # Dynamo spells self.out.weight as L_self_modules_out_parameters_weight_
-        return re.sub(r"^[LG]_(self_)?|(modules|parameters|buffers)_|_$", "", target) or target
+        name = re.sub(r"^[LG]_(self_|kwargs_)?|(modules|parameters|buffers)_|_$", "", target) or target
+        return {f"args_{place}": each for place, each in enumerate(parameters)}.get(name, name)
     if isinstance(target, str):
         return target
     if getattr(target, "namespace", None) in ("aten", "fxfuse"):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,6 +76,7 @@ class _Tracer:
     last_pass: str | None
     largest_real_tensor: float
     has_faked: bool = False
+    parameters: Sequence[str] = ()
     report: Report = field(default_factory=Report)
     fake_mode: FakeTensorMode = field(default_factory=lambda: FakeTensorMode(allow_non_fake_inputs=True))
 
@@ -90,6 +93,7 @@ class _Tracer:
         def on_fixed_size(stack: Stack) -> None:
             _add_once(self.report.fixed_sizes, FixedSize(*users_line(stack)))
 
+        self.parameters = _positional_names(model)
         dynamic, fullgraph = self.for_torch.dynamic, self.for_torch.fullgraph
         compiled = compile_apart(call, self.backend, dynamic=dynamic, fullgraph=fullgraph)
         with Snapshot(model, args, kwargs) as snapshot, observing(on_break, on_fixed_size):
@@ -136,20 +140,29 @@ class _Tracer:
         return run_graph
 
     def rewrite_and_record(self, gm: GraphModule, example_inputs: Sequence[Any]) -> GraphPair:
-        listings = [list_graph(gm)]
+        listing = partial(list_graph, gm, () if self.report.graph_breaks else self.parameters)
+        listings = [listing()]
 
         def after_pass(name: str, _: GraphModule) -> None:
             if name == self.last_pass:
-                listings.append(list_graph(gm))
+                listings.append(listing())
 
         with unwrapped_by_dynamo(MemoryBudgetError):
             findings = run_passes(gm, example_inputs, self.options, after_pass)
-        graph = GraphPair(listings[0], listings[-1] if self.last_pass else list_graph(gm))
+        graph = GraphPair(listings[0], listings[-1] if self.last_pass else listing())
         later = PASS_NAMES[PASS_NAMES.index(self.last_pass) + 1 :] if self.last_pass else ()
         self.report.rewrites += [each for each in findings.rewrites if each.kind not in later]
         self.report.declined += [each for each in findings.declined if each.kind not in later]
         self.report.graphs.append(graph)
         return graph
+
+
+def _positional_names(model: Callable[..., Any]) -> list[str]:
+    try:
+        signature = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
+    except ValueError:  # a function written in C
+        return []
+    return [name for name, each in signature.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
 def _is_meta(value: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -68,8 +69,8 @@ def _rows(listings: Sequence[Listing]) -> dict[Hashable, Row]:
 
 
 def _origin(step: Step) -> Hashable:
-    """Layers differ in the digits of their parameters' names."""
-    return "".join(c for c in step.op if step.role != "input" or not c.isdigit()), step.file, step.line
+    """Layers differ in a number within their parameters' names."""
+    return re.sub(r"(^|_)\d+_", "_", step.op) if step.role == "input" else step.op, step.file, step.line
 
 
 def _allocations(listings: Sequence[Listing]) -> Iterator[tuple[Step, set[Hashable], set[Hashable]]]:

@@ -64,8 +64,11 @@ def as_html(text: Text) -> str:
 
 def _listings(analysis: Analysis) -> Iterator[tuple[str, Listing]]:
     for number, graph in enumerate(analysis.graphs, 1):
-        yield f"Graph {number}, before", graph.before
-        yield f"Graph {number}, after", graph.after
+        if graph.before == graph.after:
+            yield f"Graph {number}, unchanged", graph.before
+        else:
+            yield f"Graph {number}, before", graph.before
+            yield f"Graph {number}, after", graph.after
 
 
 def _titled(sections: Mapping[str, Iterable[Text]]) -> Iterator[Text]:

@@ -116,7 +116,7 @@ def test_the_output_file_chooses_the_format(run, name, is_valid):
 @pytest.mark.parametrize(("last_pass", "is_fused"), [("band", False), ("outer_linear", True)])
 def test_after_shows_the_graph_as_one_pass_leaves_it(run, last_pass, is_fused):
     text = run("dump", "my_model.py:with_inputs", "--force", "--after", last_pass).out
-    graph, report = text.split("Graph 1, after")[1].split("fxfuse: ")
+    graph, report = text.split("Graph 1, ")[-1].split("fxfuse: ")
     assert ("outer_linear" in graph, "outer_linear" in report) == (is_fused, is_fused)
 
 

@@ -164,3 +164,16 @@ def test_the_loop_that_fixes_a_size_is_named():
 def test_inputs_in_the_wrong_form_are_refused(args, kwargs, message):
     with pytest.raises(TypeError, match=message):
         fxfuse.explain(Outer(), args, kwargs)
+
+
+def test_the_graph_names_the_inputs_as_the_model_does_and_has_no_idle_reshapes():
+    a, b = (x[None] for x in outer_inputs())
+    steps = fxfuse.explain(Outer(), (a,), {"b": b}, force=True).graphs[0].after.steps
+    (call,) = (step for step in steps if step.op == "fxfuse.outer_linear")
+    assert call.inputs == ("a", "b", "out_weight", "out_bias")
+    assert not any(step.op in ("reshape", "flatten") for step in steps)
+
+
+def test_a_temporary_under_vmap_counts_the_whole_batch():
+    report = fxfuse.explain(lambda x: torch.vmap(lambda row: row.outer(row).sum())(x), torch.randn(3, 5))
+    assert (report.temporaries[0].shape, report.temporaries[0].bytes) == ((3, 5, 5), 300)
