@@ -14,6 +14,7 @@ from fxfuse.planner.network import Labels, Network
 from fxfuse.planner.orders import Order, candidate_orders
 
 _ABOUT_EQUAL = 1.05
+_LOOP_MARGIN = 3  # a loop of Inductor's reaches its rate only in a good layout
 _SHORTEST_RUN = 8  # elements that must stay together for a copy to run at full speed
 
 
@@ -125,7 +126,8 @@ class _Builder:
             ]
             cost, groups, copied, a, b = min(options, key=lambda option: option[0].seconds)
             may_loop = self.machine.fuses and not self.only_matmuls  # eager would store every product
-            if not may_loop or cost.seconds <= self._loop_cost((large, small), kept, space).seconds:
+            looped = self._loop_cost((large, small), kept, space)
+            if not may_loop or cost.seconds <= _LOOP_MARGIN * looped.seconds:
                 self._choose(large, a)
                 self._choose(small, b)
                 step = Step((large, small), (*groups.batch, *groups.rows, *groups.columns), groups)

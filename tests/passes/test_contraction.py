@@ -61,7 +61,7 @@ SPELLINGS = {
 
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_each_spelling_loses_its_temporary(name):
-    rewritten = rewritten_like_eager(SPELLINGS[name], *thin())
+    rewritten = rewritten_like_eager(SPELLINGS[name], *thin(), lower="eager")
     assert "contraction" in rewritten.kinds
     assert rewritten.largest_tensor() < N * N
 
