@@ -53,6 +53,12 @@ class Match:
         return self.site.count(self._groups()[3])
 
     @property
+    def is_lookup(self) -> bool:
+        """Whether the keys are a small table of relative positions, on which the planner does better."""
+        rows, keys = self.site.count(self._groups()[1]), self.site.count(self.keys.key.axes)
+        return not self.is_apply and self.keys.edge == "clamp" and keys < min(rows, len(self.keys.offsets))
+
+    @property
     def reads_windows(self) -> bool:
         """Whether the code as written has one product, and a copy of each key for each row that sees it."""
         _, rows, columns, depth = self._groups()

@@ -50,7 +50,7 @@ def _first_proved(site: Site, forms: list[Form], last: Op) -> Proposal | None:
     for form in forms:
         root = site.root()
         if match := form(matcher, root):
-            return proposal_for(site, root, match)
+            return None if match.is_lookup else proposal_for(site, root, match)
     if last.name not in (*TOTALS, *GATHERS, *JOINS):
         return None  # an earlier site may yet be a band
     if matcher.reads_data:
