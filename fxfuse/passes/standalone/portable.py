@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -14,7 +15,7 @@ from fxfuse.passes.shape_prop import fake_of
 
 # TorchScript lacks these, and Python's max, min and float would not survive the tracing that unpickling does.
 _SPELLINGS: dict[Any, Callable[..., Any]] = {
-    torch.sym_not: lambda a: a ^ True,
+    torch.sym_not: lambda a: operator.eq(a, False),
     torch.sym_float: lambda a: a * 1.0,
     torch.sym_max: lambda a, b: a - _negative_part(a - b),
     torch.sym_min: lambda a, b: b + _negative_part(a - b),
