@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import opt_einsum
+import sympy
 import torch
 from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.output_graph import OutputGraph
@@ -16,10 +17,11 @@ from torch._dynamo.trace_rules import get_torch_obj_rule_map
 from torch._dynamo.variables import NumpyNdarrayVariable, TorchInGraphFunctionVariable, UserFunctionVariable
 from torch._guards import TracingContext
 from torch._subclasses import fake_impls
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from fxfuse.internals.symbols import Symbols
+from fxfuse.internals.symbols import Symbols, expression_of
 
-_get_shape = opt_einsum.parser.get_shape
+_get_shape, _learn = opt_einsum.parser.get_shape, ShapeEnv._maybe_guard_rel
 
 
 @contextmanager
@@ -31,11 +33,16 @@ def wider_capture() -> Iterator[None]:
         repeated.before_backend()
         return call_backend(*args, **kwargs)
 
+    def learn(shape_env: ShapeEnv, fact: sympy.Basic) -> None:
+        _learn(shape_env, fact)
+        repeated.learn(shape_env, fact)
+
     with (
         einsum_paths_from_hints(),
         _entry(get_torch_obj_rule_map(), opt_einsum.contract, _ContractAsOneNode),
         _entry(fake_ops, torch.ops.aten.repeat_interleave.Tensor, repeated.repeat_interleave),
         mock.patch.object(OutputGraph, "call_user_compiler", call_user_compiler),
+        mock.patch.object(ShapeEnv, "_maybe_guard_rel", learn),
     ):
         yield
 
@@ -96,6 +103,15 @@ class _RepeatedSizes:
             indices = fake_impls.repeat_interleave_tensor(fake_mode, *args, **kwargs)
         self.made.append((stack, indices.shape[0]))
         return indices
+
+    def learn(self, shape_env: ShapeEnv, fact: sympy.Basic) -> None:
+        """torch itself equates the size with a known one only if that holds no division."""
+        if isinstance(fact, sympy.Eq):
+            for size, other in (fact.args, fact.args[::-1]):
+                is_ours = size.is_Symbol and any(expression_of(made) == size for _, made in self.made)
+                if is_ours and Symbols(shape_env).example(other) is not None:
+                    shape_env.size_like.discard(size)  # or torch would insist on a least value of 2
+                    shape_env._set_replacement(size, other, "repeat_interleave")
 
     def before_backend(self) -> None:
         unknown = {stack for stack, size in self.made if size_hint(size) is None}

@@ -132,6 +132,14 @@ def test_new_lengths_share_a_graph():
     assert rewritten.kinds == ["segment"]
 
 
+def test_a_packed_size_that_holds_a_division_does_not_break_the_graph():
+    def function(x, w, n):
+        return w.repeat_interleave(n)[:, None] * x[::2]
+
+    rewritten = rewritten_like_eager(function, torch.randn(2 * N, 4), *inputs()[1:], dynamic=True)
+    assert rewritten.kinds == ["segment"] and len(rewritten.graphs) == 1
+
+
 def test_lengths_that_do_not_fit_still_raise():
     fast = fxfuse.optimize(SPELLINGS["method"], force=True, lower="eager")
     with pytest.raises(RuntimeError, match="lengths sum to 18"):
