@@ -364,16 +364,16 @@ def test_capped_scores(adds):
         assert_declined(function, *inputs, reason="would send gradients to every key")
 
 
-@pytest.mark.parametrize("fill", [-INF, LOWEST])
-def test_a_bias(fill):
+def test_a_bias():
     def function(q, k, v, bias):
-        return (q @ k.mT - bias / 2).masked_fill(~near(q, k), fill).softmax(-1) @ v
+        return (q @ k.mT + (bias / -2).masked_fill(~near(q, k), -INF)).softmax(-1) @ v
+
+    def finite(q, k, v, bias):
+        return (q @ k.mT + bias).masked_fill(~near(q, k), LOWEST).softmax(-1) @ v
 
     inputs = *qkv(), torch.randn(4, N, N)
-    if fill == -INF:
-        assert_banded(function, *inputs, ops=["band_scores", "band_apply"], note="a bias")
-    else:
-        assert_declined(function, *inputs, reason="may outweigh a finite mask")
+    assert_banded(function, *inputs, ops=["band_scores", "band_apply"], note="a bias")
+    assert_declined(finite, *inputs, reason="may outweigh a finite mask")
 
 
 def test_without_force_only_long_sequences_gain():

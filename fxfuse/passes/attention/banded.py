@@ -20,12 +20,14 @@ from fxfuse.passes.attention.endings import Attention
 from fxfuse.passes.attention.operands import Axes, Operands, require_views
 from fxfuse.passes.attention.scores import Bias, reader_of_weights
 from fxfuse.passes.attention.window import Window, may_train
+from fxfuse.passes.edit.editor import Build
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.site import Decline, Proposal, Site
 from fxfuse.planner.cost import Cost, holding, loop_cost
 
-_PASSES = {True: 2, False: 5}  # over the band, by whether Inductor fuses them
+_PASSES = {True: 4, False: 12}  # over the band, by whether Inductor fuses them
+_INDEXING_PASSES = 8  # a gather or a scatter takes as long
 
 
 def with_band_ops(
@@ -37,22 +39,19 @@ def with_band_ops(
     if problem:
         site.sweep.considered.add(attention.op)
         raise Decline(f"{obstacle}, and {problem}", attention.op)
-    if is_dense and attention.values and window.blind:
-        return None  # a query with no visible key has weight on every key
-    require_views(site, attention, [bias.element for bias in biases])
+    weights = attention.weights if is_dense else None
+    if weights and (window.blind or not set(weights.axes).isdisjoint(operands.value_depth)):
+        return None  # a query with no visible key has weight on every key, and copies have their own dropout
+    require_views(site, attention, [*(bias.element for bias in biases), *([weights] if weights else [])])
     first, last = (site.facts.pin(end) for end in (window.band.first, window.band.last))
     banded = _Banded(site, operands, window, biases, range(first, last + 1, window.band.step))
     before, (scoring, design), (applying, _) = as_written(site, attention, operands), *banded.costs()
-    if attention.values is None:
-        size = count_scores(site, operands, site.count(operands.keys)) * operands.result_dtype.itemsize
-        build, after, what = banded.dense_weights, scoring + loop_cost(site.machine, size, size), "weights"
-    elif is_dense:
-        assert attention.weights is not None
-        weights, before = attention.weights, cost_as_written(site, attention.after[-1:])
-        require_views(site, attention, [weights])
-        size = count_scores(site, operands, site.count(operands.keys)) * operands.result_dtype.itemsize
-        after = applying + (loop_cost(site.machine, 0, size) if site.needs_grad(site.value) else Cost())
+    build: Build
+    if weights:
+        before, after = cost_as_written(site, attention.after[-1:]), applying + banded.conversion_cost()
         build, what = functools.partial(banded.applied, weights), "weighted values"
+    elif is_dense:
+        build, after, what = banded.dense_weights, scoring + banded.conversion_cost(), "weights"
     else:
         site.sweep.considered.add(attention.op)
         build, after, what = banded.attended, scoring + applying, "attention"
@@ -64,7 +63,7 @@ def with_band_ops(
 
 def _problem(site: Site, attention: Attention, window: Window, biases: list[Bias]) -> str | None:
     if attention.is_sdpa:
-        return "only SDPA itself gives its random numbers" if attention.drops else "SDPA takes it as it is"
+        return "only SDPA itself gives its random numbers" if attention.drops else "that is left to SDPA"
     if window.band.first is None or window.band.last is None:
         return "the window is open at one end"
     if biases and any(level.offset != -math.inf for level in window.hidden):
@@ -104,6 +103,15 @@ class _Banded:
             cost = Cost(plan.seconds, plan.flops) + (Cost() if apply else passes + softmax_cost(site, scores))
             found.append((cost.with_gradients(2 * site.needs_grad(site.value)), plan.name))
         return found[0], found[1]
+
+    def conversion_cost(self) -> Cost:
+        """Of going from the band to all keys, or back."""
+        site, itemsize = self.site, self.operands.result_dtype.itemsize
+        widths = len(self.offsets), site.count(self.operands.keys)
+        band, dense = (count_scores(site, self.operands, width) * itemsize for width in widths)
+        trains = site.needs_grad(site.value)
+        written = dense if trains or self.operands.values is None else band
+        return loop_cost(site.machine, band * _INDEXING_PASSES * (1 + trains), written)
 
     def attended(self, emit: Emitter) -> Labeled:
         weights, _, is_blind = self._weights(emit)

@@ -14,7 +14,7 @@ from fxfuse.planner.cost import Cost, loop_cost
 _SOFTMAX_FLOPS = 24  # a loop does as many in the time that a softmax takes for one score
 _FLASH_RATE = 0.75  # of a large matmul's
 _FLASH_GRADIENTS = 2.5  # the backward computes the scores again
-_CALLS = {False: 25, True: 4}  # an op's overhead in launches, by whether it is on a GPU
+_CALLS = {False: 70, True: 4}  # an op's overhead in launches, by whether it is on a GPU
 
 
 def as_written(site: Site, attention: Attention, operands: Operands) -> Cost:

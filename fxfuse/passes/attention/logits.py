@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -58,11 +59,15 @@ class Logits:
         return self.with_offsets(lambda offset: rounded(offset, dtype)) if self.is_masked else self
 
     def plus(self, other: Logits) -> Logits | None:
-        sides = [side for side in (self, other) if side.addends]
-        if len(sides) == 2 and not all(level.is_added for side in sides for level in side.cases):
-            return None  # a fill would hide some addends and not others
+        has_both = bool(self.addends and other.addends)
+        fills = (level.offset for side in (self, other) for level in side.cases if not level.is_added)
+        if has_both and any(fill != -math.inf for fill in fills):
+            return None  # it would take the place of some addends and not of others
         cases = (
-            (Level(mine.offset + theirs.offset, mine.is_added and theirs.is_added), all_of([first, second]))
+            (
+                Level(mine.offset + theirs.offset, has_both or (mine.is_added and theirs.is_added)),
+                all_of([first, second]),
+            )
             for mine, first in self.cases.items()
             for theirs, second in other.cases.items()
         )

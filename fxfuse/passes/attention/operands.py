@@ -91,7 +91,7 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _times_variables(emit: Emitter, tensor: Tensor, scale: Product, groups: list[Axes]) -> Tensor:
     for element in (*scale.factors, *scale.divisors):
-        other = emit.grouped(element, [*groups[:-1], ()]).to(tensor.device)
+        other = emit.grouped(element, [*groups[:-1], ()] if element.axes else [])
         tensor = tensor * other if any(element is x for x in scale.factors) else tensor / other
     return Product(symbolic=scale.symbolic).scaled(emit, tensor)
 
