@@ -91,6 +91,10 @@ def either(decides: Condition, then: Condition, otherwise: Condition) -> Conditi
     return any_of([all_of([decides, then]), all_of([negation(decides), otherwise])])
 
 
+def leaf_count(condition: Condition) -> int:
+    return sum(map(leaf_count, condition.parts)) if isinstance(condition, (AllOf, AnyOf)) else 1
+
+
 def conjuncts(condition: Condition) -> tuple[Condition, ...]:
     return condition.parts if isinstance(condition, AllOf) else (condition,)
 

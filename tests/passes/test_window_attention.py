@@ -382,3 +382,15 @@ def test_without_force_only_long_sequences_gain():
 
     assert_declined(function, *qkv(), reason="no clear gain", force=False)
     assert_fused(function, *qkv(512), force=False, gradients=False)
+
+
+def test_a_mask_of_many_regions_is_declined_before_its_conditions_multiply():
+    def swin(q, k, v):
+        regions, cuts = torch.zeros(4, 6), (slice(0, -3), slice(-3, -1), slice(-1, None))
+        for number, (rows, columns) in enumerate((rows, columns) for rows in cuts for columns in cuts):
+            regions[rows, columns] = number
+        apart = regions.view(N, 1) - regions.view(1, N)
+        mask = apart.masked_fill(apart != 0, -100.0).masked_fill(apart == 0, 0.0)
+        return (q @ k.mT + mask + mask).softmax(-1) @ v
+
+    assert "too many regions" in rewritten_like_eager(swin, *qkv()).reasons(KIND)

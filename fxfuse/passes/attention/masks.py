@@ -9,19 +9,31 @@ from typing import Any, TypeVar
 
 import torch
 
-from fxfuse.ir.conditions import FALSE, TRUE, AllOf, Condition, Flag, NotNegative, all_of, any_of, negation
+from fxfuse.ir.conditions import (
+    FALSE,
+    TRUE,
+    AllOf,
+    Condition,
+    Flag,
+    NotNegative,
+    all_of,
+    any_of,
+    leaf_count,
+    negation,
+)
 from fxfuse.ir.index import Index
 from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Term
 from fxfuse.ir.values import Op, Value
 from fxfuse.passes.lift.integers import condition_of, opened, position_of
 from fxfuse.passes.lift.reader import Reader, producer, whole
 from fxfuse.passes.lift.step import replaced
-from fxfuse.passes.site import Site
+from fxfuse.passes.site import Decline, Site
 
 Key = TypeVar("Key")
 Levels = dict[Any, Condition]
 
 _DEPTH = 12
+_MOST_LEAVES = 128  # conditions multiply, and those of Swin's nine regions would take minutes
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "cast": lambda x: x, "neg": operator.neg, "abs": abs, "add": operator.add, "sub": operator.sub,
     "mul": operator.mul, "maximum": max, "minimum": min, "logical_xor": lambda x, y: bool(x) != bool(y),
@@ -39,6 +51,8 @@ def merged(cases: Iterable[tuple[Key, Condition]]) -> dict[Key, Condition]:
     for level, condition in cases:
         if condition != FALSE:
             found[level] = any_of([found.get(level, FALSE), condition])
+            if leaf_count(found[level]) > _MOST_LEAVES:
+                raise Decline("the mask is pieced together from too many regions to prove anything of it")
     return found if len(found) != 1 else dict.fromkeys(found, TRUE)
 
 
