@@ -9,7 +9,7 @@ import torch
 
 from fxfuse.internals.symbols import size_of
 from fxfuse.ir.conditions import TRUE, Condition, all_of, in_range, is_zero, not_negative
-from fxfuse.ir.index import Index, extreme
+from fxfuse.ir.index import Index, extreme, unflatten
 from fxfuse.ir.sizes import Size, tidy
 from fxfuse.ir.terms import Choice, Element, Gathered, Joined, Number, Piece, Term
 from fxfuse.ir.values import Value
@@ -130,3 +130,29 @@ def _index(step: Step) -> Term | None:
     shared, rest = step.index[first:last], iter((*step.index[:first], *step.index[last:]))
     index = (step.broadcast(given[d], shared) if d in given else next(rest) for d in range(step.source.ndim))
     return Gathered(step.source, tuple(index), step.time, wraps_negative=True)
+
+
+@lifts("index_put")
+def _put_under_mask(step: Step) -> Term | None:
+    """`x[mask] = number`."""
+    *skipped, mask = step.op["indices"] or [None]
+    is_one_mask = mask is not None and mask.dtype == torch.bool and all(x is None for x in skipped)
+    if not is_one_mask or step.op["values"].ndim or step.op["accumulate"]:
+        return None
+    chosen = step.at(mask, step.index[len(skipped) : len(skipped) + mask.ndim])
+    return Choice(chosen, step.cast(step.broadcast(step.op["values"])), step.broadcast(step.source))
+
+
+@lifts("im2col")
+def _patches(step: Step) -> Term:
+    """`F.unfold`."""
+    names = "kernel_size", "dilation", "padding", "stride"
+    kernel, dilation, padding, stride = ([size_of(size) for size in step.op[name]] for name in names)
+    channels, *sides = step.source.shape[-3:]
+    counts = [tidy(sides[d] + 2 * padding[d] - dilation[d] * (kernel[d] - 1) - 1) for d in (0, 1)]
+    counts = [count + 1 if by == 1 else count // by + 1 for count, by in zip(counts, stride)]
+    channel, *within = unflatten(step.index[-2], (channels, *kernel))
+    corner = unflatten(step.index[-1], tuple(counts))
+    pixel = [corner[d] * stride[d] + within[d] * dilation[d] - padding[d] for d in (0, 1)]
+    inside = all_of(map(in_range, pixel, sides))
+    return choice(inside, step.at(step.source, (*step.index[:-2], channel, *pixel)), step.cast(Number(0)))

@@ -58,6 +58,8 @@ class Reader:
         value = element.value
         if not value.is_view and value.storage.is_exposed(element.time):
             return False
+        if op.written and 0 in op.written[0].shape:
+            return 0 not in value.shape  # as `x[:0] = 0` in the first round of a loop
         is_empty = 0 in value.shape or (op.name not in assembly.JOINS and any(0 in x.shape for x in op.reads))
         if is_empty or not self.mode.grad:
             return not is_empty
@@ -76,6 +78,8 @@ class Reader:
     def _written(self, write: Op, element: Element) -> Term | None:
         """`element` is of a whole storage, of which `write` changed a part."""
         target, before = write.written[0], replace(element, time=write.time)
+        if 0 in target.shape:
+            return before
         own = region = whole(target, write.time)
         while region.value.is_view:
             earlier = self.define(region)
