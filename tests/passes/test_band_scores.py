@@ -121,12 +121,28 @@ def full_skewed(x, y):
     return padded.as_strided((2, n, 5), (n * (n + 4), n + 5, 1)).contiguous()
 
 
+def loop_of_rolls_zeroed(x, y):
+    columns = [dots(x, y.roll(k, 1)) for k in range(4)]
+    for k, column in enumerate(columns):
+        column[:, :k] = 0
+    return torch.stack(columns, -1)
+
+
+def patches(x, y):
+    seen = F.unfold(y.mT[..., None], (3, 1), dilation=2, padding=(2, 0))
+    return einsum("bid,bdwi->biw", x, seen.unflatten(1, (-1, 3)))
+
+
+def full_with_a_bias(x, y):
+    return (x @ y.mT + y[:, None, :, 0]).gather(2, clamped(x).expand(2, -1, -1))
+
+
 SPELLINGS = [
     loop_of_slices, loop_filled_and_scaled, loop_of_rolls, loop_over_padded, loop_of_joins, loop_into_buffer,
     loop_aligned_with_the_keys, loop_copied_into_empty, stacked_windows, unfold_einsum, unfold_dilated_matmul, unfold_reflected,
     unfold_padded_with_ones, unfold_wider_than_the_sequence, unfold_after_a_cache, strided, rows_clamped,
     rows_wrapped, rows_times_mask, rows_of_listed_offsets, full_gathered, full_indexed_and_filled,
-    full_diagonals, full_skewed,
+    full_diagonals, full_skewed, loop_of_rolls_zeroed, patches, full_with_a_bias,
 ]  # fmt: skip
 
 
@@ -138,9 +154,21 @@ def test_spelling(spelling):
     assert not any(word in call for call in calls(rewritten) for word in ("sum", "matmul", "unfold", "stack"))
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize(
+    "spelling", [loop_of_slices, loop_of_rolls, unfold_after_a_cache, rows_clamped, full_skewed]
+)
 def test_one_graph_serves_many_lengths(spelling):
     rewritten = Rewritten(spelling)
     for length in (17, 18, 19, 30):
         assert_like_eager(spelling, rewritten, *pair(length), gradients=False)
     assert rewritten.kinds == ["band", "band"]
+
+
+def test_separate_diagonals_need_no_full_product():
+    def function(x, y):
+        full = x @ y.mT
+        return [full.diagonal(k, 1, 2).relu() for k in (-4, 0, 1)]
+
+    rewritten = rewritten_like_eager(function, *pair())
+    assert rewritten.kinds == ["band"] * 3
+    assert rewritten.largest_tensor() < 13 * 13

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fxfuse.ir.index import Index, axes_in
+from fxfuse.ir.index import Axis, Index, axes_in
 from fxfuse.ir.sizes import Size
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
@@ -55,7 +55,7 @@ def band_attention(site: Site) -> Proposal | None:
         raise Decline(obstacle, softmax)
 
     def build(emit: Emitter) -> Labeled:
-        outer = [(axis,) for axis in axes_in(batch)] or [()]
+        outer: list[tuple[Axis, ...]] = [(axis,) for axis in axes_in(batch)] or [()]
         rows, columns = axes_in([row]), axes_in([keys])
         result = window_attention(
             emit.grouped(q, [*outer, rows, depth.axes]),
@@ -65,7 +65,7 @@ def band_attention(site: Site) -> Proposal | None:
             right,
             dilation=step,
             shift=shift,
-            key_padding=logits.padding and logits.padding.tensor(emit, outer, keys),
+            key_padding=logits.padding.tensor(emit, outer, keys) if logits.padding else None,
             scale=logits.scale,
             blind="nan" if logits.padding else "zero",
             kernels=kernels,

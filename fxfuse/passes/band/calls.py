@@ -80,11 +80,11 @@ def call_of(reader: Reader, term: Term) -> Call | None:
     names = [name for name, argument in op.args.items() if isinstance(argument, Value)]
     others = tuple(expression_of(argument) for name, argument in op.args.items() if name not in names)
 
-    def function(*tensors: Tensor) -> Tensor:
+    def again(*tensors: Tensor) -> Tensor:
         return call_again(op.target, {**op.args, **dict(zip(names, tensors))})
 
     operands = tuple(step.broadcast(op[name]) for name in names)
-    return Call(op.name, function, operands, term.dtype, (op.target, others))
+    return Call(op.name, again, operands, term.dtype, (op.target, others))
 
 
 def is_scalar(term: Term | None) -> bool:

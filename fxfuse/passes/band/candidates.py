@@ -17,17 +17,18 @@ from fxfuse.passes.lift.views import DIAGONALS
 
 PADS = frozenset(("pad", "constant_pad_nd"))
 _STRIDED = frozenset(("unfold", "as_strided", *DIAGONALS))
-_CHOICES = frozenset(("where", "masked_fill", "tril", "triu"))
+_CHOICES = frozenset(("where", "masked_fill", "index_put", "tril", "triu", "diag", "diag_embed"))
 _ASSEMBLIES = frozenset((*JOINS, *GATHERS, "copy"))
-_WINDOWS = _STRIDED | _ASSEMBLIES
-_CARRIERS = _WINDOWS | _CHOICES | PADS | MOVES | {*CASTS, "roll", "flip"}
+_WINDOWS = _STRIDED | _ASSEMBLIES | {"im2col"}
+_CARRIERS = _WINDOWS | _CHOICES | PADS | MOVES | {*CASTS, "roll", "flip", "fill", "zero"}
 _PRODUCTS = frozenset(("mul", "multiply"))
 _MOST_OPS = 48
 
 
 def _behind(start: Iterable[Op | None], passes: Callable[[Op], bool]) -> Iterator[Op]:
     """The nearest ops first."""
-    pending, seen = deque(start), set()
+    pending = deque(start)
+    seen: set[Op] = set()
     while pending and len(seen) < _MOST_OPS:
         op = pending.popleft()
         if op is not None and op not in seen:
@@ -64,10 +65,12 @@ def reads_windows(total: Op) -> bool:
 
 
 def reads_masked(total: Op) -> bool:
-    return any(
-        op.name in _CHOICES or op.name in PADS or any(is_boolean(value, op.time) for value in op.reads)
-        for op in _behind(_feeding(total), _carries)
-    )
+    ops = _behind(_feeding(total), lambda op: _carries(op) or _combines_masks(op))
+    return any(op.name in _CHOICES | PADS or any(is_boolean(x, op.time) for x in op.reads) for op in ops)
+
+
+def _combines_masks(op: Op) -> bool:
+    return op.name in ("add", "sub") and any(x and x.name in _CHOICES for x in _feeding(op))
 
 
 def picks_from_totals(last: Op) -> bool:
@@ -82,6 +85,12 @@ def picks_from_totals(last: Op) -> bool:
     return bool(names & TOTALS) and (
         bool(names & _WINDOWS) or any(reads_windows(op) for op in ops if op.name in TOTALS)
     )
+
+
+def mixes_a_total(gather: Op) -> bool:
+    """Whether it picks from a pointwise function of a sum of products."""
+    ops = _behind(_feeding(gather), lambda op: op.name in MOVES or op.name in _CHOICES or is_pointwise(op))
+    return any(op.name in TOTALS for op in ops)
 
 
 def adds_up_products(last: Op) -> bool:

@@ -76,4 +76,5 @@ class Grid:
             self.index(element.index[dim]).aligned(axes).clamp(0, self.emit.size(shape[dim] - 1))
             for dim in picked
         ]
-        return Labeled(view.aligned([*rest, *front])[(..., *indices)], (*rest, *axes))
+        picks: tuple[Any, ...] = (..., *indices)
+        return Labeled(view.aligned([*rest, *front])[picks], (*rest, *axes))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fxfuse.ir.conditions import in_range
-from fxfuse.ir.index import Axis, Index, Remainder, axes_in, extreme, radix_axes
+from fxfuse.ir.index import Axis, Index, axes_in, extreme, radix_axes
 from fxfuse.ir.sizes import Size, tidy
 from fxfuse.ir.terms import Element
 from fxfuse.kernels.band.arguments import EDGES
@@ -133,7 +133,7 @@ class KeyFinder:
         return [strip], [offset.constant + move for move in moves.tolist()]
 
     def _listed(self, whole: Strip, dim: int, axes: Sequence[Axis]) -> tuple[list[Strip], list[Size]]:
-        columns, middle = Columns(self.facts, axes), Sample(self.facts, {})
+        columns = Columns(self.facts, axes)
         strips = [Strip(whole.key, [], []) for _ in range(columns.count)]
         for read in whole.reads:
             for column, conditions in columns.spread(read.conditions):
@@ -141,22 +141,32 @@ class KeyFinder:
         for given in whole.constants:
             for column, conditions in columns.spread(given):
                 strips[column].constants.append(conditions)
-        offsets = []
-        for strip in strips:
-            entries = (_unwrapped(read.element.index[dim]) for read in strip.reads)
-            found = [
-                x.constant for entry in entries if not (x := middle.straightened(entry) - whole.key).terms
-            ]
-            if not found:
-                return [], []
-            offsets.append(min(found, key=lambda offset: not isinstance(offset, int)))
+        offsets = [self._offset(strip, dim) for strip in strips]
+        if None in offsets:
+            return [], []
         return [x._replace(key=whole.key + offset) for x, offset in zip(strips, offsets)], offsets
+
+    def _offset(self, strip: Strip, dim: int) -> Size | None:
+        """A guess. Of offsets that wrap to the same row, it prefers a number, at a row where it is used."""
+        found = []
+        for part in (0.5, 0, 1):
+            sample = Sample(
+                self.facts, {x: int(part * (self.facts.example(x.size) - 1)) for x in strip.key.axes}
+            )
+            for read in strip.reads:
+                offset = sample.straightened(read.element.index[dim]) - strip.key
+                if not offset.terms and all(map(sample.holds, read.conditions)):
+                    if isinstance(offset.constant, int):
+                        return offset.constant
+                    found.append(offset.constant)
+        return found[0] if found else None
 
     def _whole_numbers(self, offsets: list[Size], size: Size, edge: str) -> tuple[Size, list[int]]:
         """The first row that is needed, and the offsets from there."""
         start = min(offsets, key=self.facts.example)
         rest = [tidy(offset - start) for offset in offsets]
-        moves_with_length = getattr(start, "free_symbols", set()) & getattr(size, "free_symbols", set())
+        is_symbolic = not isinstance(start, int) and not isinstance(size, int)
+        moves_with_length = is_symbolic and start.free_symbols & size.free_symbols
         if edge == "fill" and moves_with_length and self.facts.within(Index(start), size - 1):
             return start, [self.facts.pin(offset) for offset in rest]
         numbers = [self.facts.pin(offset) for offset in offsets]
@@ -170,11 +180,6 @@ class KeyFinder:
 def _distinct(cases: list[tuple[Conditions, Fill]]) -> list[Fill]:
     """NaN equals itself here."""
     return list({repr(None if fill is None else fill + 0.0): fill for _, fill in cases}.values())
-
-
-def _unwrapped(entry: Index) -> Index:
-    atom = entry.lone_atom()
-    return atom.inner if isinstance(atom, Remainder) else entry
 
 
 def _fits(facts: Facts, strip: Strip, dim: int, size: Size, edge: str) -> bool:

@@ -84,7 +84,7 @@ def logits_of(
     lowest = -math.inf if flag else torch.finfo(scores.dtype).min
     if not all(fill is not None and fill <= lowest for fill in fills):
         raise Decline("keys off the ends take part in the softmax, so the band ops stay", op)
-    padding = flag and _padding(site, flag, key, length)
+    padding = _padding(site, flag, key, length) if flag else None
     return None if flag and not padding else Logits(op, end.index[:-2], scale, padding)
 
 

@@ -6,28 +6,28 @@ from fxfuse.ir.conditions import in_range, negation
 from fxfuse.ir.index import Index, bind
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element
-from fxfuse.passes.band.match import Match, Matcher
+from fxfuse.passes.band.match import Code, Matcher
 from fxfuse.passes.band.paths import paths_of
 from fxfuse.passes.band.reading import Product, Reading
 from fxfuse.passes.band.support import axes_of, diagonals_of, flat, has_flag_over, support_of, without_flags
 from fxfuse.passes.band.weights import Weights
 
 
-def masked_apply(matcher: Matcher, root: Element) -> Match | None:
+def masked_apply(matcher: Matcher, root: Element) -> Code | None:
     reader = matcher.site.reader
     dense = Reading(reader)
     if not dense.add_totals(root) or len(dense.products) != 1 or dense.constants or len(dense.loops) != 1:
         return None
     starts = [paths[0].trail[0].element for paths in dense.products[0].factors if paths[0].trail]
     for weights, values in (starts, starts[::-1]) if len(starts) == 2 else ():
-        if match := _sheared(matcher, root, dense, weights, values):
-            return match
+        if code := _sheared(matcher, root, dense, weights, values):
+            return code
     return None
 
 
 def _sheared(
     matcher: Matcher, root: Element, dense: Reading, weights: Element, values: Element
-) -> Match | None:
+) -> Code | None:
     """Sums over the band's columns in place of the matrix's."""
     site, (loop,) = matcher.site, dense.loops
     flagged = support_of(site.reader, weights)
@@ -41,7 +41,7 @@ def _sheared(
     place = flat(rows) + columns * band.step + band.start
     exists, moved = in_range(place, product(axis.size for axis in loop.axes)), bind([loop], [place])
     keyed = paths_of(site.reader, values.substitute(moved))
-    banded = Weights(site, exists).rows(weights.substitute(moved))
+    banded = Weights(site, exists).code(weights.substitute(moved))
     reading = Reading(site.reader, [Product((exists,), ([], keyed))], [((negation(exists),), 0)], (columns,))
     reading.dtype, reading.steps, reading.totals = dense.dtype, dense.steps, dense.totals
-    return matcher.match(reading, root.axes, is_apply=True, rows=banded)
+    return matcher.match(reading, root, is_apply=True, rows=banded)

@@ -10,7 +10,7 @@ import torch
 
 from fxfuse.ir.index import Axis, axes_in
 from fxfuse.ir.terms import Element
-from fxfuse.ir.values import Value
+from fxfuse.ir.values import Op, Value
 from fxfuse.kernels.band.design import Design, describe
 from fxfuse.kernels.band.op import band_apply, band_scores
 from fxfuse.passes.band.calls import after_steps, folded
@@ -24,22 +24,24 @@ from fxfuse.passes.site import Site
 
 
 @dataclass(frozen=True)
-class Rows:
-    """The operand that is not shifted: `x` for scores, the weights for apply."""
+class Code:
+    """New code for an element."""
 
     element: Element
     build: Callable[[Emitter], Labeled]
     values: tuple[Value, ...]  # those that `build` reads
-    inner: tuple[Match, ...] = ()  # the products that it computes
+    matches: tuple[Match, ...] = ()  # the products that it computes
+    sharers: tuple[Op, ...] = ()  # readers of the old product that get code of their own
+    share: float = 1  # of the old code's cost
 
 
 @dataclass(frozen=True)
 class Match:
-    """`axes` are those of the result."""
+    """`rows` is the operand that is not shifted: `x`, or the weights. `axes` are those of the result."""
 
     site: Site
     reading: Reading
-    rows: Rows
+    rows: Code
     keys: Keys
     axes: tuple[Axis, ...]
     is_apply: bool
@@ -47,6 +49,14 @@ class Match:
     @property
     def values(self) -> tuple[Value, ...]:
         return *self.rows.values, self.keys.operand.element.value
+
+    def code(self, result: Element) -> Code:
+        return Code(result, self.build, self.values, (*self.rows.matches, self))
+
+    @property
+    def band_bytes(self) -> int:
+        batch, rows, columns, _ = self._groups()
+        return self.site.count([*(axis for (axis,) in batch), *rows, *columns]) * self.reading.dtype.itemsize
 
     @property
     def depth(self) -> int:
@@ -115,6 +125,10 @@ def operand_tensor(operand: Operand, emit: Emitter) -> Labeled:
     return Labeled(after_steps(emit, tensor, operand.steps), axes)
 
 
+def code_of(operand: Operand) -> Code:
+    return Code(operand.element, partial(operand_tensor, operand), (operand.element.value,))
+
+
 class Matcher:
     """`came_close` says that some reading had the form of a band, but could not be proved to be one."""
 
@@ -123,22 +137,22 @@ class Matcher:
         self.came_close = self.reads_data = False
 
     def match(
-        self, reading: Reading, result: Sequence[Axis], is_apply: bool, rows: Rows | None = None
-    ) -> Match | None:
+        self, reading: Reading, result: Element, is_apply: bool, rows: Code | None = None
+    ) -> Code | None:
         """`rows` is the first factor, if that is known already."""
         if not reading.products or (is_apply and not reading.loops):
             return None
-        axes, loops = leaves(result), axes_in(reading.loops)
+        axes, loops = result.axes, axes_in(reading.loops)
         for side in (0,) if rows else (0, 1):
             found = rows or self._rows(reading, side, (*axes, *loops), is_apply)
             if found is None:
                 continue
             finder = KeyFinder(self.site, reading, axes, found.element, is_apply)
             if keys := finder.find(1 - side):
-                return Match(self.site, reading, found, keys, axes, is_apply)
+                return Match(self.site, reading, found, keys, axes, is_apply).code(result)
             self.came_close |= finder.came_close
         return None
 
-    def _rows(self, reading: Reading, side: int, axes: Sequence[Axis], is_apply: bool) -> Rows | None:
+    def _rows(self, reading: Reading, side: int, axes: Sequence[Axis], is_apply: bool) -> Code | None:
         operand = row_operand(self.site, reading, side, axes, any_order=is_apply)
-        return operand and Rows(operand.element, partial(operand_tensor, operand), (operand.element.value,))
+        return operand and code_of(operand)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -51,7 +52,7 @@ def mask_of(reader: Reader, element: Element) -> Condition | None:
 
 def gathered(reader: Reader, term: Gathered, given: Conditions) -> Branches | None:
     """The elements that a gather reads, if its indices are computed and in range: it raises otherwise."""
-    entries = []
+    entries: list[list[tuple[Conditions, Index]]] = []
     for entry, size in zip(term.index, term.value.shape):
         if isinstance(entry, Index):
             entries.append([((), entry)])
@@ -105,7 +106,7 @@ def _listed(element: Element) -> list[tuple[Conditions, Index]] | None:
     is_literal = op and op.node.target is torch.tensor and op.name == "literal" and op.node.args
     if not (op and is_literal) or value.storage.writes or value.storage.is_exposed(element.time):
         return None
-    numbers = op.node.args[0]
+    numbers: Any = op.node.args[0]
     is_list = isinstance(numbers, (list, tuple, range)) and all(type(number) is int for number in numbers)
     if not is_list or value.dtype not in (torch.int32, torch.int64):
         return None

@@ -182,7 +182,8 @@ def _effort(rows: Rows, variable: Any) -> tuple[int, int, int]:
 
 def _without(rows: Rows, variable: Any) -> Rows:
     kept: Rows = {}
-    below, above = [], []
+    below: list[tuple[int, Any]] = []
+    above: list[tuple[int, Any]] = []
     for row, constant in rows.items():
         times = next((times for other, times in row if other == variable), 0)
         if times:

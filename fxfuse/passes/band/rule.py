@@ -11,15 +11,17 @@ from fxfuse.kernels.band.arguments import DTYPES
 from fxfuse.passes.algebra.sources import TOTALS
 from fxfuse.passes.band import candidates
 from fxfuse.passes.band.masked import masked_apply
-from fxfuse.passes.band.match import Match, Matcher
+from fxfuse.passes.band.match import Code, Matcher
+from fxfuse.passes.band.picked import gathered_band, one_of_the_diagonals
 from fxfuse.passes.band.positions import depends_on_data
 from fxfuse.passes.band.reading import Reading
-from fxfuse.passes.band.summands import read_sum
+from fxfuse.passes.band.summands import summed_apply
 from fxfuse.passes.band.worth import proposal_for
 from fxfuse.passes.lift.assembly import GATHERS, JOINS
+from fxfuse.passes.lift.views import DIAGONALS
 from fxfuse.passes.site import Decline, Proposal, Site
 
-Form = Callable[[Matcher, Element], Match | None]
+Form = Callable[[Matcher, Element], Code | None]
 _LONG_CHAIN, _RETRIES = 16, 3
 
 
@@ -27,13 +29,7 @@ def band(site: Site) -> Proposal | None:
     if site.value.dtype not in DTYPES or (site.value.fake.requires_grad and not site.mode.grad):
         return None
     last = site.ops[-1]
-    if last.name in TOTALS:
-        forms = [_scores, _apply] * candidates.reads_windows(last) + [masked_apply] * candidates.reads_masked(
-            last
-        )
-    else:
-        forms = [_scores] * candidates.picks_from_totals(last) + [_summed] * candidates.adds_up_products(last)
-    if not forms:
+    if not (forms := _forms(last)):
         return None
     if last.written and product(site.value.shape) != product(site.value.storage.values[0].shape):
         site.widen()  # a write to a part completes the whole
@@ -45,12 +41,23 @@ def band(site: Site) -> Proposal | None:
         _spare_the_chain(site)
 
 
+def _forms(last: Op) -> list[Form]:
+    forms: list[Form] = []
+    if last.name in TOTALS:
+        forms += [_scores, _apply] * candidates.reads_windows(last)
+        return forms + [masked_apply] * candidates.reads_masked(last)
+    forms += [_scores] * candidates.picks_from_totals(last)
+    forms += [one_of_the_diagonals] * (bool(forms) and last.name in DIAGONALS)
+    forms += [gathered_band] * (last.name in GATHERS and candidates.mixes_a_total(last))
+    return forms + [summed_apply] * candidates.adds_up_products(last)
+
+
 def _first_proved(site: Site, forms: list[Form], last: Op) -> Proposal | None:
     matcher = Matcher(site)
     for form in forms:
         root = site.root()
-        if match := form(matcher, root):
-            return None if match.is_lookup else proposal_for(site, root, match)
+        if code := form(matcher, root):
+            return None if code.matches[-1].is_lookup else proposal_for(site, root, code)
     if last.name not in (*TOTALS, *GATHERS, *JOINS):
         return None  # an earlier site may yet be a band
     if matcher.reads_data:
@@ -60,22 +67,17 @@ def _first_proved(site: Site, forms: list[Form], last: Op) -> Proposal | None:
     return None
 
 
-def _scores(matcher: Matcher, root: Element) -> Match | None:
+def _scores(matcher: Matcher, root: Element) -> Code | None:
     reading = Reading(matcher.site.reader)
-    match = matcher.match(reading, root.axes, is_apply=False) if reading.add_totals(root) else None
-    matcher.reads_data |= not match and _gathers_by_data(reading, root)
-    return match
+    code = matcher.match(reading, root, is_apply=False) if reading.add_totals(root) else None
+    matcher.reads_data |= not code and _gathers_by_data(reading, root)
+    return code
 
 
-def _apply(matcher: Matcher, root: Element) -> Match | None:
+def _apply(matcher: Matcher, root: Element) -> Code | None:
     reading = Reading(matcher.site.reader)
     is_one_sum = reading.add_totals(root) and len(reading.totals) == 1
-    return matcher.match(reading, root.axes, is_apply=True) if is_one_sum else None
-
-
-def _summed(matcher: Matcher, root: Element) -> Match | None:
-    reading = read_sum(matcher.site.reader, root)
-    return reading and matcher.match(reading, root.axes, is_apply=True)
+    return matcher.match(reading, root, is_apply=True) if is_one_sum else None
 
 
 def _gathers_by_data(reading: Reading, root: Element) -> bool:
@@ -84,25 +86,18 @@ def _gathers_by_data(reading: Reading, root: Element) -> bool:
         indices = depends_on_data(reading.reader, reading.gather)
         is_product = candidates.is_scaled_product(reading.gather.value, reading.gather.time)
         return is_product and any(len(index.axes) > 1 for index in indices)
-    for factors in (
-        (reading.products[0].factors, reading.products[0].factors[::-1]) if reading.products else ()
-    ):
-        gather, others = (
-            factors[0][0].end,
-            {axis for stop in factors[1][0].trail[-1:] for axis in stop.element.axes},
-        )
-        for index in depends_on_data(reading.reader, gather) if isinstance(gather, Gathered) else ():
-            if len(index.axes) > 1 and others & set(index.axes) & set(root.axes):
-                return True
+    ends = [paths[0] for each in reading.products[:1] for paths in each.factors]
+    for keyed, other in zip(ends, ends[::-1]):
+        indices = depends_on_data(reading.reader, keyed.end) if isinstance(keyed.end, Gathered) else []
+        rows = set(root.axes).intersection(other.trail[-1].element.axes if other.trail else ())
+        if any(len(index.axes) > 1 and rows & set(index.axes) for index in indices):
+            return True
     return False
 
 
 def _spare_the_chain(site: Site) -> None:
     """Each link of a long chain of sums or writes is a site, and reading it takes time in its length."""
-    links = sorted(
-        (op for op in site.reader.passed if op.written or op.name == "add"), key=lambda op: op.time
-    )
+    links = [op for op in site.reader.passed if op.written or op.name == "add"]
     if len(links) > _LONG_CHAIN:
-        site.sweep.considered.update(
-            op for link in links[: -_RETRIES - 1] for op in site.flow.ops_of(link.node)
-        )
+        for link in sorted(links, key=lambda op: op.time)[: -_RETRIES - 1]:
+            site.sweep.considered.update(site.flow.ops_of(link.node))

@@ -4,21 +4,45 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
+
 from fxfuse.ir.conditions import all_of, is_zero, negation
 from fxfuse.ir.index import Index
 from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Term, Total
+from fxfuse.passes.band.grid import combined
+from fxfuse.passes.band.match import Code, Matcher
 from fxfuse.passes.band.positions import Conditions
 from fxfuse.passes.band.reading import Reading
+from fxfuse.passes.edit.emitter import Emitter
+from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.lift.integers import constant_of
 from fxfuse.passes.lift.reader import Reader, producer
 
 Summands = list[tuple[Conditions, Element]]
 
 
-def read_sum(reader: Reader, root: Element) -> Reading | None:
-    summands = _summands(reader, root)
-    if not summands or len(summands) < 2:
-        return None
+def summed_apply(matcher: Matcher, root: Element) -> Code | None:
+    reader = matcher.site.reader
+    summands = _summands(reader, root) or []
+    start = summands.pop(0)[1] if summands and _is_a_start(reader, *summands[0]) else None
+    reading = _read(reader, root, summands) if len(summands) > 1 else None
+    code = matcher.match(reading, root, is_apply=True) if reading else None
+    if not (code and start):
+        return code
+
+    def build(emit: Emitter) -> Labeled:
+        return combined(torch.add, [emit.view(start), code.build(emit)])
+
+    return replace(code, build=build, values=(*code.values, start.value))
+
+
+def _is_a_start(reader: Reader, conditions: Conditions, summand: Element) -> bool:
+    """Whether it is a tensor that the loop adds to, such as a residual."""
+    is_product = Reading(reader).add_summand(Total((), summand, summand.dtype), ())
+    return not conditions and summand.is_plain and not is_product
+
+
+def _read(reader: Reader, root: Element, summands: Summands) -> Reading | None:
     reading = Reading(reader, loops=(Index.over(len(summands)),))
     for place, (conditions, summand) in enumerate(summands):
         here = is_zero(reading.loops[0] - place)

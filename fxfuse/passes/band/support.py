@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Hashable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,13 +26,15 @@ from fxfuse.ir.conditions import (
 from fxfuse.ir.index import Axis, Index, axes_in, flat_position
 from fxfuse.ir.terms import Choice, Element, Pointwise, Term
 from fxfuse.passes.band.calls import as_step, call_of, folded
+from fxfuse.passes.band.positions import mask_of
 from fxfuse.passes.band.prover import never
 from fxfuse.passes.band.sample import Sample, every_point
 from fxfuse.passes.lift.facts import Facts
 from fxfuse.passes.lift.integers import condition_of, constant_of, deciding, opened
 from fxfuse.passes.lift.reader import Reader
 
-_DEPTH = 8
+_DEPTH = 12
+_MOST_CASES = 16
 
 
 def support_of(reader: Reader, term: Term, depth: int = _DEPTH) -> Condition:
@@ -47,8 +51,47 @@ def support_of(reader: Reader, term: Term, depth: int = _DEPTH) -> Condition:
     if isinstance(term, Pointwise) and term.name in ("mul", "div", "cast"):
         factors = term.operands if term.name == "mul" else term.operands[:1]
         return all_of(support_of(reader, factor, depth - 1) for factor in factors)
+    if isinstance(term, Pointwise) and term.name in ("add", "sub"):
+        if (cases := _cases(reader, term, depth)) is not None:
+            return any_of(when for when, value in cases if value != 0)
+        return any_of(support_of(reader, operand, depth - 1) for operand in term.operands)
     step = (call := call_of(reader, term)) and call.dtype.is_floating_point and as_step(call)
     return support_of(reader, step[1], depth - 1) if step and folded(0, (step[0],)) == 0 else TRUE
+
+
+def _cases(reader: Reader, term: Term, depth: int) -> list[tuple[Condition, Any]] | None:
+    """The numbers or elements that the term may be. Masks are also made by subtracting triangles."""
+    if isinstance(term, Element) and (mask := mask_of(reader, term)) is not None:
+        return [(mask, 1), (negation(mask), 0)]
+    term = opened(reader, term)
+    if (number := constant_of(reader, term)) is not None:
+        return [(TRUE, number)]
+    operands: tuple[Term, ...] = (term.then, term.otherwise) if isinstance(term, Choice) else ()
+    operands = term.operands if isinstance(term, Pointwise) and term.name in ("add", "sub") else operands
+    if not (operands and depth):
+        return None
+    first, second = (_cases(reader, x, depth - 1) or [(TRUE, _identity(reader, x))] for x in operands)
+    if isinstance(term, Choice):
+        sides = (decides := deciding(reader, term), first), (negation(decides), second)
+        return [(all_of([taken, when]), value) for taken, side in sides for when, value in side]
+    pairs = list(itertools.product(first, second))
+    subtracts = isinstance(term, Pointwise) and term.name == "sub"
+    cases = [(all_of([mine, other]), _sum(a, b, subtracts)) for (mine, a), (other, b) in pairs]
+    return cases if len(cases) <= _MOST_CASES else None
+
+
+def _identity(reader: Reader, term: Term) -> Hashable:
+    """Equal for two readings of one element."""
+    if not isinstance(term, Element) or term.value.storage.is_exposed(term.time):
+        return object()
+    return term.value, term.index, term.value.storage.last_write(term.time)
+
+
+def _sum(first: Any, second: Any, subtracts: bool) -> Any:
+    """Only zeros and ones are added, which is exact in every dtype."""
+    if first in (0, 1) and second in (0, 1):
+        return first - second if subtracts else first + second
+    return 0 if subtracts and first == second else object()
 
 
 def without_flags(condition: Condition) -> Condition:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,16 +14,18 @@ from fxfuse.ir.terms import Choice, Element, Number, Position, Term, Total
 from fxfuse.ir.values import Value
 from fxfuse.passes.band.calls import call_of
 from fxfuse.passes.band.grid import Grid, combined
-from fxfuse.passes.band.match import Match, Matcher, Rows
+from fxfuse.passes.band.match import Code, Matcher
 from fxfuse.passes.band.positions import has_flags
 from fxfuse.passes.band.prover import never
 from fxfuse.passes.band.reading import Reading
+from fxfuse.passes.lift.assembly import choice
 from fxfuse.passes.lift.integers import condition_of
 from fxfuse.passes.site import Site
 
 Plan = Callable[[Grid], Any]  # gives a labeled tensor or a number
 _DEPTH = 12
 _MOST_TERMS = 200
+_HARMLESS = 0.5  # a score off the ends at which logarithms and reciprocals keep their gradients finite
 
 
 class Weights:
@@ -30,12 +34,14 @@ class Weights:
     def __init__(self, site: Site, needed: Condition) -> None:
         self.site, self.reader, self.needed = site, site.reader, needed
         self.values: list[Value] = []
-        self.inner: list[Match] = []
+        self.inner: list[Code] = []
         self._terms = 0
 
-    def rows(self, element: Element) -> Rows:
+    def code(self, element: Element) -> Code:
         plan, device = self._element(element, (self.needed,), _DEPTH), element.value.fake.device
-        return Rows(element, lambda emit: plan(Grid(emit, device)), tuple(self.values), tuple(self.inner))
+        values = (*self.values, *(value for code in self.inner for value in code.values))
+        matches = tuple(match for code in self.inner for match in code.matches)
+        return Code(element, lambda emit: plan(Grid(emit, device)), values, matches)
 
     def _element(self, element: Element, given: tuple[Condition, ...], depth: int) -> Plan:
         known = len(self.values), len(self.inner)
@@ -55,7 +61,7 @@ class Weights:
         if isinstance(term, Element):
             return self._element(term, given, depth + 1)
         if isinstance(term, Total):
-            return self._scores(element, given)
+            return self._scores(element)
         return self._term(term, given, depth) if term else self._pointwise(element, given, depth)
 
     def _term(self, term: Term, given: tuple[Condition, ...], depth: int) -> Plan | None:
@@ -65,15 +71,13 @@ class Weights:
             return lambda grid: grid.emit.number(term)
         if isinstance(term, Position):
             return lambda grid: grid.index(term.index)
-        return (
-            self._choice(term, given, depth)
-            if isinstance(term, Choice)
-            else self._pointwise(term, given, depth)
-        )
+        if isinstance(term, Choice):
+            return self._choice(term, given, depth)
+        return self._pointwise(term, given, depth)
 
     def _pointwise(self, term: Term, given: tuple[Condition, ...], depth: int) -> Plan | None:
         call = call_of(self.reader, term)
-        operands = [x and self._term(x, given, depth) for x in call.operands] if call else []
+        operands = [self._term(x, given, depth) for x in call.operands if x] if call else []
         plans = [plan for plan in operands if plan]
         if not call or len(plans) < len(operands):
             return None
@@ -89,25 +93,20 @@ class Weights:
         for taken, branch in ((decides, term.then), (negation(decides), term.otherwise)):
             if never(self.site.facts, negation(taken), *given):
                 return self._term(branch, given, depth)
-        which = (
-            self._element(picks, given, depth)
-            if isinstance(picks, Element)
-            else lambda grid: grid.condition(decides)
-        )
         then, otherwise = self._term(term.then, given, depth), self._term(term.otherwise, given, depth)
-        return (
-            then
-            and otherwise
-            and (lambda grid: combined(torch.where, [which(grid), then(grid), otherwise(grid)]))
-        )
+        if not (then and otherwise):
+            return None
+        which: Plan = partial(Grid.condition, condition=decides)
+        if isinstance(picks, Element):
+            which = self._element(picks, given, depth)
+        return lambda grid: combined(torch.where, [which(grid), then(grid), otherwise(grid)])
 
-    def _scores(self, element: Element, given: tuple[Condition, ...]) -> Plan | None:
-        reading = Reading(self.reader)
-        if not reading.add_totals(Choice(self.needed, element, Number(0))):
-            return None
-        match = Matcher(self.site).match(reading, element.axes, is_apply=False)
-        if match is None:
-            return None
-        self.inner.append(match)
-        self.values += match.values
-        return lambda grid: match.build(grid.emit)
+    def _scores(self, element: Element) -> Plan | None:
+        code = next((code for code in self.inner if code.element == element), None)
+        if code is None:
+            reading = Reading(self.reader)
+            is_product = reading.add_totals(choice(self.needed, element, Number(_HARMLESS)))
+            if not is_product or not (found := Matcher(self.site).match(reading, element, is_apply=False)):
+                return None
+            self.inner.append(code := replace(found, build=cache(found.build)))
+        return lambda grid: code.build(grid.emit)
