@@ -49,7 +49,7 @@ class Entrant(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
-    """`goal` is for the forward pass. With `apart`, each contender that compiles is a job of its own."""
+    """With `apart`, each contender that compiles is a job of its own."""
 
     suite: str
     name: str

@@ -74,11 +74,11 @@ ROWS: Mapping[str, Row] = {
     "rel_pos_bias": Row("rel_pos", workloads.rel_pos_bias, None, (2, 7, 16), (4, 48, 64), (12, 64, 64)),
     "rel_pos_global": Row(*_REL_POS, (2, 8, 16), (4, 48, 64), (48, 64, 64), 1.5, 1.3),
     "rel_pos_window": Row(*_REL_POS, (3, 7, 16), (300, 14, 64), (1600, 14, 80), 1, 1.3),
-    "segment_rows": Row(*_SEGMENTS, (5, 9, 24), (16, 4096, 1024), (16, 65536, 1024), 1, 1, FP32),
+    "segment_rows": Row(*_SEGMENTS, (5, 9, 40), (16, 4096, 1024), (16, 65536, 1024), 1, 1, FP32),
     "segment_flat": Row(*_SEGMENTS, (5, 300), (512, 65536), (4096, 65536), 3, 2, FP32),
     "segment_in_place": Row(
         "segment", workloads.segments_in_place, None,
-        (5, 9, 24), (64, 1024, 256), (64, 2048, 1024), 1, 1.2, FP32, trains=False,
+        (5, 9, 40), (64, 1024, 256), (64, 2048, 1024), 1, 1.2, FP32, trains=False,
     ),
     "matmul_chain": Row(
         "contraction", workloads.matmul_chain, peers.matmul_chain,
@@ -86,7 +86,7 @@ ROWS: Mapping[str, Row] = {
     ),
     "tensor_train": Row(
         "contraction", workloads.tensor_train, peers.tensor_train,
-        (3, 6, 2), (16, 16, 8), (64, 32, 8), 15, 1,
+        (5, 6, 2), (16, 16, 8), (64, 32, 8), 15, 1,
     ),
     "broadcast_sum": Row(
         "contraction", workloads.broadcast_sum, peers.broadcast_sum,

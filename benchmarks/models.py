@@ -40,6 +40,7 @@ def esmfold2_outer(length: int, depth: int) -> Subject:
     from transformers.models.esmfold2.modeling_esmfold2 import EsmFold2Config, EsmFold2OuterProductMean
 
     net = EsmFold2OuterProductMean(EsmFold2Config())
+    net.norm.float()  # as transformers keeps it when it loads the model in bf16
     return Subject(net, (torch.randn(1, length, depth, net.hidden_size), torch.rand(1, length, depth) > 0.1))
 
 

@@ -37,8 +37,11 @@ def run(cases: Sequence[Case], results: Results, limits: Limits, without: Collec
     def missing(key: str) -> list[str]:
         return [name for name in wanted[key] if name not in results.figures(key)]
 
+    def not_failed(key: str) -> list[str]:
+        return [name for name in wanted[key] if "problem" not in results.figures(key).get(name, {})]
+
     def work_through(limits: Limits, postponed: Collection[str]) -> None:
-        jobs = [job for case in cases for job in _jobs(case, wanted[case.key], missing(case.key))]
+        jobs = [job for case in cases for job in _jobs(case, not_failed(case.key), missing(case.key))]
         for key, record in Pool(jobs, results.setting, limits).run():
             found = record["contenders"]
             print(

@@ -106,7 +106,7 @@ def _main_table(results: Results) -> Iterator[str]:
             _goal(row, results),
             f"{floor / seconds:.0%}" if floor and seconds else NOTHING,
             f"{_mib(row.stock)} → {_mib(row.ours)}",
-            f"{row.ours['error']:.0e}" if "error" in row.ours else NOTHING,
+            f"{row.ours['error']:.0e}".replace("0e+00", "0") if "error" in row.ours else NOTHING,
             _rewrites(row),
         ]
 
