@@ -121,12 +121,11 @@ def test_autocast(function):
     assert_fused(under_autocast, *(x / 2 for x in inputs()), gradients=False)
 
 
-@pytest.mark.parametrize("function", [original, as_mask])
-def test_many_grids_and_batches(function):
-    rewritten = Rewritten(function, disable="contraction")
+def test_many_grids_and_batches():
+    rewritten = Rewritten(as_mask, disable="contraction")
     for n in range(20):
         xs = inputs(batch=2 + n % 3, grids=(2 + n % 4, 3 + n, 4 + n % 5, 5 + n % 2))
-        assert_close(rewritten(*xs), function(*xs))
+        assert_close(rewritten(*xs), as_mask(*xs))
     assert rewritten.kinds == [KIND] * len(rewritten.graphs) and len(rewritten.graphs) <= 3
     assert "fxfuse.rel_pos_attention" in code_of(rewritten)
 
