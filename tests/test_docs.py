@@ -45,4 +45,4 @@ def test_the_manuals_own_rule_works(tmp_path, monkeypatch):
     monkeypatch.setitem(pipeline.RULES, "contraction", rule)
     rewritten = rewritten_like_eager(lambda x: x.exp().T.contiguous().sum(1), torch.randn(5, 6))
     assert rewritten.kinds == ["contraction"]
-    assert ".T" not in rewritten.graphs[0].code
+    assert ".permute([1, 0])" in rewritten.graphs[0].code

@@ -98,7 +98,7 @@ def matmul(w, x):
         lambda: f"F.linear({x}, {w.operand(z, depth)})",
         lambda: f"torch.inner({x}, {w.operand(z, depth)})",
         lambda: f"torch.tensordot({w.operand(z, w.shape(x)[0])}, {x}, 1)",
-        lambda: f"F.bilinear({x}, {w.operand(*w.shape(x)[:-1], 2)}, {w.operand(z, depth, 2)})",
+        lambda: f"F.bilinear({x}.contiguous(), {w.operand(*w.shape(x)[:-1], 2)}, {w.operand(z, depth, 2)})",
     ]
     if len(w.shape(x)) == 2:
         spellings += [

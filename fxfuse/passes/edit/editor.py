@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxfuse.internals.aten import call_again
-from fxfuse.internals.autograd import without_autocast
+from fxfuse.internals.autograd import is_saved_by_its_maker, without_autocast
 from fxfuse.internals.fakes import faking, tree_map_only
 from fxfuse.internals.switches import autocast_switched_off
 from fxfuse.internals.symbols import Symbols
@@ -65,7 +65,8 @@ class Editor:
             if isinstance(result, Labeled):
                 result = emit.grouped(result, [axes_in([entry]) for entry in root.index])
             assert result.dtype == root.dtype and result.ndim == root.value.ndim
-            new = tracer.node_of(laid_out_like(result, root.value.fake, self._symbols))
+            result = laid_out_like(result, root.value.fake, self._symbols)
+            new = tracer.node_of(result.clone() if self._write_would_spoil(result, root, node) else result)
         for holder in self._holders(root.value):
             if self.flow.value_of(holder) is root.value:
                 self.redirect(holder, new)
@@ -128,6 +129,13 @@ class Editor:
         for node in reversed(self._graph.nodes):
             if node not in self.flow.times:
                 self._graph.erase_node(node)
+
+    def _write_would_spoil(self, result: Tensor, root: Element, node: Node) -> bool:
+        """Later code may write the value in place, which the new code's backward might not survive."""
+        storage = root.value.storage
+        if any(write.time >= root.time for write in storage.writes):
+            return self.flow.modes[node].grad
+        return storage.exposed_at is not None and is_saved_by_its_maker(result)
 
     def _holders(self, value: Value) -> list[Node]:
         """The nodes up to the current one that give this value."""
