@@ -6,6 +6,7 @@ Every tensor here has the segment axis first.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,17 +15,27 @@ from torch import Tensor
 CPU_BLOCK_ELEMENTS = 2**19  # scratch of this size is reused from the heap, and stays in cache
 GPU_BLOCK_ELEMENTS = 2**22
 LONG_SEGMENT_WEIGHTS = 2**11  # gathering this many weights costs about as much as one more call
+_SAME_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-# Rows of the packed tensor, and the one segment that holds them all or the segment of each.
-Piece = tuple[slice, slice | Tensor]
+
+class Run(NamedTuple):
+    """Consecutive segments, and how many rows of a piece each holds."""
+
+    segments: slice
+    lengths: np.ndarray
+
+
+# Rows of the packed tensor, and the one segment that holds them all, a run, or the segment of each.
+Piece = tuple[slice, slice | Run | Tensor]
 
 
 def scale(packed: Tensor, weights: Tensor, offsets: Tensor, divide: bool, out: Tensor) -> None:
     operation = torch.div if divide else torch.mul
     # Operands of another dtype than the result's are cast into scratch of their own size.
-    scratch_per_row = (weights if packed.dtype == weights.dtype == out.dtype else packed)[0].numel()
-    for rows, segments in _pieces(offsets, len(packed), weights[0].numel(), scratch_per_row):
-        operation(packed[rows], _take(weights, segments), out=out[rows])
+    scratch_per_row = _per_row(weights if packed.dtype == weights.dtype == out.dtype else packed)
+    for rows, segments in _pieces(offsets, len(packed), _per_row(weights), scratch_per_row):
+        source = packed[rows]
+        operation(source, _take(weights, segments), out=source if out is packed else out[rows])
 
 
 def scale_and_sum(
@@ -38,7 +49,7 @@ def scale_and_sum(
 ) -> None:
     """Scales `grad` into `out`, and writes the segment sums of `grad * packed` to `sums`."""
     sums.zero_()
-    for rows, segments in _pieces(offsets, len(packed), sums[0].numel(), packed[0].numel()):
+    for rows, segments in _pieces(offsets, len(packed), _per_row(sums), _per_row(packed)):
         if out is not None:  # here, while this piece of `grad` is in cache
             (torch.div if divide else torch.mul)(grad[rows], _take(weights, segments), out=out[rows])
         products = grad[rows].to(sums.dtype) * packed[rows]
@@ -47,9 +58,13 @@ def scale_and_sum(
             continue
         by_row = products.sum_to_size(len(products), *sums.shape[1:])
         if sums.is_cpu:  # each of the two adds in a fixed order only on its own device
-            sums.squeeze(_unit_axes(sums)).index_add_(0, segments, by_row.squeeze(_unit_axes(sums)))
+            sums.squeeze(_unit_axes(sums)).index_add_(0, _ids(segments), by_row.squeeze(_unit_axes(sums)))
         else:
-            sums.index_put_((segments,), by_row, accumulate=True)
+            sums.index_put_((_ids(segments),), by_row, accumulate=True)
+
+
+def _per_row(x: Tensor) -> int:
+    return x.shape[1:].numel()
 
 
 def _unit_axes(x: Tensor) -> list[int]:
@@ -57,10 +72,21 @@ def _unit_axes(x: Tensor) -> list[int]:
     return [axis for axis in range(1, x.ndim) if x.shape[axis] == 1]
 
 
-def _take(weights: Tensor, segments: slice | Tensor) -> Tensor:
+def _ids(segments: Run | Tensor) -> Tensor:
+    if isinstance(segments, Tensor):
+        return segments
+    return torch.from_numpy(
+        np.arange(segments.segments.start, segments.segments.stop).repeat(segments.lengths)
+    )
+
+
+def _take(weights: Tensor, segments: slice | Run | Tensor) -> Tensor:
     if isinstance(segments, slice):
         return weights[segments]
-    return weights.squeeze(_unit_axes(weights)).index_select(0, segments).view(-1, *weights.shape[1:])
+    if isinstance(segments, Run) and _per_row(weights) == 1 and weights.itemsize in _SAME_SIZE:
+        bits = weights[segments.segments].view(_SAME_SIZE[weights.itemsize])  # NumPy has no bf16
+        return torch.from_numpy(bits.numpy().repeat(segments.lengths, 0)).view(weights.dtype)
+    return weights.squeeze(_unit_axes(weights)).index_select(0, _ids(segments)).view(-1, *weights.shape[1:])
 
 
 def _pieces(offsets: Tensor, size: int, weights_per_row: int, scratch_per_row: int) -> Iterator[Piece]:
@@ -79,14 +105,21 @@ def even_pieces(offsets: Tensor, size: int, block_rows: int) -> Iterator[Piece]:
 
 
 def _pieces_by_length(offsets: np.ndarray, block_rows: int, long_rows: int) -> Iterator[Piece]:
-    long = np.flatnonzero(np.diff(offsets) >= long_rows)
-    blocks = np.arange(0, offsets[-1], block_rows)
-    cuts = np.unique(np.concatenate([blocks, offsets[long], offsets[long + 1], offsets[-1:]]))
+    lengths, size = offsets[1:] - offsets[:-1], int(offsets[-1])
+    (long,) = (lengths >= long_rows).nonzero()
+    if size <= block_rows and not len(long):
+        yield slice(0, size), Run(slice(0, len(lengths)), lengths)
+        return
+    cuts = np.unique(
+        np.concatenate([np.arange(0, size, block_rows), offsets[long], offsets[long + 1], [size]])
+    )
     firsts = np.searchsorted(offsets, cuts[:-1], side="right") - 1
     ends = np.searchsorted(offsets, cuts[1:], side="left")
     for start, stop, first, end in zip(cuts.tolist(), cuts[1:].tolist(), firsts.tolist(), ends.tolist()):
         if end - first == 1:
             yield slice(start, stop), slice(first, end)
         else:
-            lengths = np.diff(offsets[first : end + 1].clip(start, stop))
-            yield slice(start, stop), torch.from_numpy(np.arange(first, end).repeat(lengths))
+            yield (
+                slice(start, stop),
+                Run(slice(first, end), np.diff(offsets[first : end + 1].clip(start, stop))),
+            )
