@@ -19,6 +19,8 @@ from fxfuse.passes.shape_prop import fake_of
 from fxfuse.passes.source import source_of
 from fxfuse.records import Listing, Step
 
+_IS_ALIAS = "fxfuse_is_alias"
+
 
 def list_graph(gm: GraphModule, parameters: Sequence[str] = ()) -> Listing:
     """`parameters` are the names to show for the positional arguments of the traced call."""
@@ -28,16 +30,15 @@ def list_graph(gm: GraphModule, parameters: Sequence[str] = ()) -> Listing:
 
 
 def _steps(gm: GraphModule, prefix: str, parameters: Sequence[str]) -> Iterator[Step]:
-    results = {key for node in gm.graph.output_node().all_input_nodes for key in _storages(node)}
+    storages = _storages_by_node(gm)
+    results = {key for node in gm.graph.output_node().all_input_nodes for key in storages[node]}
     labels = {node: _label(node, parameters) for node in gm.graph.nodes}
     names = _names(labels, prefix)
     seen: set[int] = set()
     for node in gm.graph.nodes:
         tensors = _tensors(node)
-        fresh = {key: size for key, size in _storages(node).items() if key not in seen}
+        fresh = {key: size for key, size in storages[node].items() if key not in seen}
         seen.update(fresh)
-        if _is_idle_dropout(node):
-            fresh = {}
         if node.op in ("placeholder", "get_attr"):
             role = "input"
         elif node.op == "output" or not tensors:
@@ -58,6 +59,19 @@ def _steps(gm: GraphModule, prefix: str, parameters: Sequence[str]) -> Iterator[
             file=file,
             line=line,
         )
+
+
+def _storages_by_node(gm: GraphModule) -> dict[Node, dict[int, int]]:
+    """After a rewrite, the fake of a later view still has the storage of the tensor that was replaced."""
+    found: dict[Node, dict[int, int]] = {}
+    for node in gm.graph.nodes:
+        own, sources = _storages(node), node.all_input_nodes
+        is_alias = (
+            bool(own and sources) and node.op != "output" and own.keys() == _storages(sources[0]).keys()
+        )
+        node.meta.setdefault(_IS_ALIAS, is_alias or _is_idle_dropout(node))  # the first listing knows best
+        found[node] = found[sources[0]] if node.meta[_IS_ALIAS] else own
+    return found
 
 
 def _names(labels: dict[Node, str], prefix: str) -> dict[Node, str]:

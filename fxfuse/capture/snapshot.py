@@ -26,6 +26,7 @@ class Snapshot(ExitStack):
     def __init__(self, *roots: Any) -> None:
         super().__init__()
         self.tensors: list[Tensor] = []
+        self.modules: list[torch.nn.Module] = []
         self._values_saved = False
         self._walk(roots)
         gpus = {x.device for x in self.tensors if x.is_cuda}
@@ -50,6 +51,8 @@ class Snapshot(ExitStack):
             seen[id(item)] = item
             if isinstance(item, Tensor):
                 self.tensors.append(item)
+            elif isinstance(item, torch.nn.Module):
+                self.modules.append(item)
             elif isinstance(item, torch.Generator):
                 self.callback(item.set_state, item.get_state())
             elif isinstance(item, (dict, list, set, deque)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import math
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -101,25 +102,27 @@ class _Tracer:
                 raise ValueError(
                     "the model has lazy parameters, which tracing would create: call it once first"
                 )
-            if not any(x.is_meta for x in snapshot.tensors if isinstance(x, nn.Parameter)):
-                device = next((x.device for x in snapshot.tensors if not x.is_meta), torch.device("cpu"))
-                args, kwargs = self.with_fakes_for_meta((args, kwargs), device)
+            args, kwargs = self.with_fakes_for_meta(snapshot, (args, kwargs))
             try:
                 compiled(model, *args, **kwargs)
             except _SeenEnough:
                 return
 
-    def with_fakes_for_meta(self, tree: Any, device: torch.device) -> Any:
-        """A meta tensor cannot meet the model's own, but a fake one on their device can."""
-
-        def fake(x: Tensor) -> Tensor:
+    def with_fakes_for_meta(self, snapshot: Snapshot, inputs: Any) -> Any:
+        """A meta tensor cannot meet a real one, but a fake on its device can. The modules get theirs too."""
+        device = next((x.device for x in snapshot.tensors if not x.is_meta), torch.device("cpu"))
+        fakes = {}
+        for x in filter(_is_meta, snapshot.tensors):
             with self.fake_mode:
-                stand_in = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
-            return stand_in.requires_grad_(x.requires_grad)
-
-        if not any(map(_is_meta, tree_leaves(tree))):
-            return tree
-        return tree_map_only(Tensor, lambda x: fake(x) if x.is_meta else x, tree)
+                fake = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
+                is_parameter = isinstance(x, nn.Parameter)
+                fakes[id(x)] = (nn.Parameter(fake) if is_parameter else fake).requires_grad_(x.requires_grad)
+        for module in snapshot.modules if fakes else ():
+            own = module.named_parameters("", False, False), module.named_buffers("", False, False)
+            for name, value in list(itertools.chain(*own, vars(module).items())):
+                if id(value) in fakes:
+                    setattr(module, name, fakes[id(value)])
+        return tree_map_only(Tensor, lambda x: fakes.get(id(x), x), inputs) if fakes else inputs
 
     def backend(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         after = self.rewrite_and_record(gm, example_inputs).after

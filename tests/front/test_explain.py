@@ -177,3 +177,23 @@ def test_the_graph_names_the_inputs_as_the_model_does_and_has_no_idle_reshapes()
 def test_a_temporary_under_vmap_counts_the_whole_batch():
     report = fxfuse.explain(lambda x: torch.vmap(lambda row: row.outer(row).sum())(x), torch.randn(3, 5))
     assert (report.temporaries[0].shape, report.temporaries[0].bytes) == ((3, 5, 5), 300)
+
+
+def test_a_view_of_a_rewritten_value_takes_no_memory():
+    model = Outer()
+    steps = fxfuse.explain(lambda a, b: model(a, b).transpose(0, 1), outer_inputs(), force=True).graphs[0]
+    assert [step.role for step in steps.after.steps if step.bytes and step.role != "input"] == ["result"]
+
+
+def test_a_model_on_the_meta_device_is_planned_like_a_real_one_and_left_there():
+    class Masked(Outer):
+        def forward(self, a, b):
+            return torch.where(self.mask, super().forward(a, b), torch.tensor(0.0, device=a.device))
+
+    with torch.device("meta"):
+        model, inputs = Masked(16), outer_inputs(512, 4, 16)
+        model.register_buffer("mask", torch.ones(3, dtype=torch.bool))
+    (rewrite,) = fxfuse.explain(model, inputs).rewrites
+    assert rewrite.kind == "outer_linear" and "Triton" not in rewrite.implementation
+    assert [type(x) for x in (model.out.weight, model.mask)] == [nn.Parameter, torch.Tensor]
+    assert all(x.is_meta for x in model.state_dict().values())
