@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import einsum, randn
 from torch.utils.checkpoint import checkpoint
 
+import fxfuse
 from tests.passes.bands import calls, clamped, dots, neighbours, pair, sliced_dots, windows
 from tests.passes.harness import Rewritten, assert_like_eager, rewritten_like_eager
 from tests.passes.test_band_apply import triangles, unfold_matmul
@@ -130,3 +131,14 @@ def test_without_force_a_rewrite_must_gain():
     assert not small.kinds and "no clear gain" in small.reasons("band")
     large = rewritten_like_eager(full_gathered, *pair(1200), force=False)
     assert large.kinds == ["band"] and large.largest_tensor() <= 2 * 1200 * 6
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_90"])
+def test_windows_that_a_whole_batch_shares_stay_a_matmul(target):
+    def relative(q, table):
+        steps = torch.arange(64)
+        return torch.einsum("bhwc,hkc->bhwk", q, table[steps[:, None] - steps + 63])
+
+    inputs = torch.empty(12, 64, 64, 64, device="meta"), torch.empty(127, 64, device="meta")
+    report = fxfuse.explain(relative, inputs, target=target)
+    assert not report.rewrites and "no clear gain" in report.declined[0].reason

@@ -69,12 +69,13 @@ class Match:
         return not self.is_apply and self.keys.edge == "clamp" and keys < min(rows, len(self.keys.offsets))
 
     @property
-    def reads_windows(self) -> bool:
-        """Whether the code as written has one product, and a copy of each key for each row that sees it."""
+    def window_bytes(self) -> int:
+        """Where the code as written has one product, of its copy of each key for each row that sees it."""
         _, rows, columns, depth = self._groups()
         factors = [paths[0].trail[0].element for paths in self.reading.products[0].factors if paths]
         is_one = len(set(self.reading.totals)) == 1 and len(factors) == 2
-        return is_one and any(x.is_plain and {*rows, *columns, *depth} <= set(x.axes) for x in factors)
+        windows = (x for x in factors if is_one and x.is_plain and {*rows, *columns, *depth} <= set(x.axes))
+        return max((self.site.count(x.axes) for x in windows), default=0) * self.reading.dtype.itemsize
 
     def _groups(self) -> tuple[list[tuple[Axis, ...]], tuple[Axis, ...], tuple[Axis, ...], tuple[Axis, ...]]:
         """The batch, the rows, the columns and the depth. Later lifting may have split any of their axes."""

@@ -63,12 +63,12 @@ def _after(site: Site, match: Match) -> Cost:
 def _before(site: Site, match: Match, ops: list[Op]) -> Cost:
     """Windows are copied for a matmul, unless Inductor makes one loop of it all."""
     cost = cost_as_written(site, ops)
-    if not match.reads_windows:
+    if not (copied := match.window_bytes):
         return cost
-    copied = match.band_bytes * match.depth
     copy = loop_cost(site.machine, copied, copied) + holding(copied)
     is_matmul = any(op.name in MATMULS for op in match.reading.totals)
-    if not site.machine.fuses or (is_matmul and site.machine.on_gpu):
+    is_shared = copied < match.band_bytes * match.depth  # by a batch, which makes it a true matmul
+    if not site.machine.fuses or (is_matmul and (site.machine.on_gpu or is_shared)):
         return cost + copy.with_gradients(_gradients(site, match)) if is_matmul else cost
     fused = Cost(match.design().fused_seconds, cost.flops).with_gradients(_gradients(site, match))
     # The gradient of the windows is stored whole, and then scattered.
