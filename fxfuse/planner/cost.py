@@ -75,6 +75,8 @@ def matmul_cost(
     arithmetic, traffic = padded / machine.matmul_rate(dtype), moved / machine.bandwidth
     if machine.on_gpu:
         busy = max(arithmetic, traffic)
+    elif batch == 1 and 1 in (rows, columns) and depth > 1:  # BLAS streams the matrix past a vector
+        busy = traffic
     else:  # a CPU packs its operands first, and runs its vectors along the columns
         is_narrow = columns < min(rows, _VECTOR_LENGTH) and batch * columns > 1
         busy = arithmetic + traffic * (_NARROW_SLOWDOWN if is_narrow else _PACKING_SLOWDOWN)

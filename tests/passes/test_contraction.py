@@ -218,3 +218,20 @@ def test_the_sliced_op_passes_opcheck():
     assert torch.autograd.gradgradcheck(
         lambda *x: torch.ops.fxfuse.contract(list(x), *arguments[1:]), operands
     )
+
+
+def test_projections_with_biases_stay_ahead_of_the_scores():
+    def scores(x, wq, bq, wk, bk):
+        q, k = (F.linear(x, w, b).view(8, 128, 12, 64).transpose(1, 2) for w, b in ((wq, bq), (wk, bk)))
+        return (q @ k.mT * 0.125).softmax(-1)
+
+    shapes = [8, 128, 768], *[[768, 768], [768]] * 2
+    assert not fxfuse.explain(scores, [torch.empty(shape, device="meta") for shape in shapes]).rewrites
+
+
+def test_a_gated_layer_on_one_token_keeps_its_matrix_vector_products():
+    def gated(x, gate, up, down):
+        return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+    shapes = [1, 4096], [11008, 4096], [11008, 4096], [4096, 11008]
+    assert not fxfuse.explain(gated, [torch.empty(shape, device="meta") for shape in shapes]).rewrites

@@ -41,6 +41,10 @@ class Contracted:
         return self.product.ops
 
     @property
+    def reads(self) -> tuple[Element, ...]:
+        return (*self.product.factors, *self.product.divisors)
+
+    @property
     def is_view(self) -> bool:
         return not (self.plan.steps or self.product.is_scaled or self.product.divisors)
 
@@ -90,7 +94,18 @@ class Added:
 
     @property
     def ops(self) -> tuple[Op, ...]:
-        return tuple(op for term in self.terms for op in term.ops)
+        """Those that it stands for. One term may open a tensor that another reads whole, and that stays."""
+        ops = dict.fromkeys(op for term in self.terms for op in term.ops)
+        needed = [element.value for element in self.reads]
+        while needed:
+            if (op := needed.pop().op) and op in ops:
+                del ops[op]
+                needed += op.reads
+        return tuple(ops)
+
+    @property
+    def reads(self) -> tuple[Element, ...]:
+        return tuple(element for term in self.terms for element in term.reads)
 
     def describe(self) -> str:
         return " + ".join(f"[{term.describe()}]" for term in self.terms)
@@ -119,6 +134,10 @@ class LookedUp:
     @property
     def ops(self) -> tuple[Op, ...]:
         return self.inner.ops
+
+    @property
+    def reads(self) -> tuple[Element, ...]:
+        return self.inner.reads
 
     def describe(self) -> str:
         return f"{self.inner.describe()} for each row of the table, then the lookup"
