@@ -1,0 +1,174 @@
+"""Does fxfuse do harm? Runs other people's architectures through it, forward and backward.
+
+python benchmarks/architectures.py [PART_OF_A_NAME ...] [--lower eager]
+
+Each runs in eager, under torch.compile, under fxfuse, and under fxfuse with force=True, since few rewrites
+pay at a tiny size. The results of other architectures in the output file are kept.
+The exit status is 1 if fxfuse is wrong or fails where torch.compile does not.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import json
+import logging
+import os
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._inductor.config
+from tiny_models import ARCHITECTURES
+from torch.fx import GraphModule
+
+import fxfuse
+from fxfuse.capture.listing import list_graph
+from fxfuse.measure.error import largest_error
+from fxfuse.measure.meters import describe_machine
+from fxfuse.measure.step import Step
+from fxfuse.passes.pipeline import run_passes
+from fxfuse.records import Analysis, GraphPair
+from fxfuse.render.data import as_json
+from fxfuse.render.words import in_bytes, place, tensor_type
+
+TOLERANCE = 1e-3  # of a tensor's largest value, in fp32 through a whole model and its backward
+
+
+@dataclass
+class Run:
+    """Seconds are of CPU time, the C++ compiler's included. The first call includes compiling the backward."""
+
+    first_call_seconds: float | None = None
+    error: float | None = None
+    failure: str | None = None
+    pass_seconds: float = 0.0
+    analysis: Analysis = field(default_factory=Analysis)
+
+    @property
+    def is_right(self) -> bool:
+        return self.error is not None and self.error <= TOLERANCE
+
+
+def cpu_seconds() -> float:
+    return sum(os.times()[:4])
+
+
+@contextmanager
+def recording_passes(run: Run, with_graphs: bool) -> Iterator[None]:
+    def timed(gm: GraphModule, *args: Any) -> Any:
+        gc.disable()  # a full collection takes longer than the passes, and is due to Dynamo's objects
+        try:
+            start = cpu_seconds()
+            findings = run_passes(gm, *args)
+            run.pass_seconds += cpu_seconds() - start
+        finally:
+            gc.enable()
+        run.analysis.rewrites += findings.rewrites
+        run.analysis.declined += findings.declined
+        if with_graphs:
+            run.analysis.graphs.append(GraphPair(*[list_graph(gm)] * 2))
+        return findings
+
+    with mock.patch("fxfuse.backend.run_passes", timed):
+        yield
+
+
+def attempt(step: Step, model: Callable[..., Any], wanted: list[torch.Tensor], forced: bool = False) -> Run:
+    run, start = Run(), cpu_seconds()
+    torch.compiler.reset()
+    try:
+        with recording_passes(run, with_graphs=forced):
+            results = step.results(model, seed=0)
+        run.first_call_seconds, run.error = cpu_seconds() - start, largest_error(results, wanted)
+    except Exception as error:
+        run.failure = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    return run
+
+
+def examine(name: str, lower: str) -> dict[str, Any]:
+    torch.manual_seed(0)
+    model, inputs = ARCHITECTURES[name]()
+    step = Step((), inputs, list(model.parameters()), backward=True)
+    step.results(model, seed=0)  # draws the output gradients, and fills the model's own caches
+    wanted = step.results(model, seed=0)
+    peer = attempt(step, torch.compile(model, backend=lower), wanted)
+    default = attempt(step, fxfuse.optimize(model, lower=lower), wanted)
+    forced = attempt(step, fxfuse.optimize(model, lower=lower, force=True), wanted, forced=True)
+    is_right = default.is_right and forced.is_right
+    return {
+        "verdict": "ok" if is_right else "harmed" if peer.is_right else "torch.compile fails too",
+        "graphs": len(forced.analysis.graphs),
+        "torch.compile": _outcome(peer),
+        "fxfuse": _outcome(default) | _findings(default),
+        "forced": _outcome(forced) | _findings(forced),
+        "temporaries": [
+            f"{in_bytes(x.bytes)} {x.op} {tensor_type(x.dtype, x.shape)} {place(x.file, x.line)}"
+            for x in forced.analysis.temporaries[:3]
+        ],
+    }
+
+
+def _outcome(run: Run) -> dict[str, Any]:
+    if run.failure:
+        return {"failure": run.failure}
+    return {"error": f"{run.error:.1e}", "first_call_seconds": round(run.first_call_seconds or 0, 2)}
+
+
+def _findings(run: Run) -> dict[str, Any]:
+    return {
+        "pass_seconds": round(run.pass_seconds, 2),
+        "rewrites": Counter(f"{x.kind} {place(x.file, x.line)}" for x in run.analysis.rewrites),
+        "declined": Counter(f"{x.kind} {place(x.file, x.line)}: {x.reason}" for x in run.analysis.declined),
+    }
+
+
+def summary(name: str, result: dict[str, Any]) -> str:
+    peer, default, forced = result["torch.compile"], result["fxfuse"], result["forced"]
+    kinds = sorted({rewrite.split()[0] for rewrite in forced["rewrites"]})
+    trouble = [run.get("failure") or f"error {run['error']}" for run in (default, forced)]
+    return (
+        f"{name:40} {result['verdict']:7} compile {peer.get('first_call_seconds', 0):5.1f} s, "
+        f"passes {default['pass_seconds']:5.2f} s, {sum(default['rewrites'].values())} rewritten, "
+        f"{sum(forced['declined'].values())} declined; forced: {', '.join(kinds) or 'none'}"
+    ) + "".join(f"\n    {line}" for line in trouble if result["verdict"] != "ok")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="PART_OF_A_NAME")
+    parser.add_argument("--lower", choices=["inductor", "eager"], default="inductor", help="for the peer too")
+    parser.add_argument("-o", "--output", type=Path, help="default: results/architectures_LOWER.json")
+    flags = parser.parse_args()
+    names = [name for name in ARCHITECTURES if any(part in name for part in flags.names or [""])]
+    if not names:
+        parser.error(f"no architecture has such a name; choose from {', '.join(ARCHITECTURES)}")
+    output = flags.output or Path(__file__).parent / "results" / f"architectures_{flags.lower}.json"
+    output.parent.mkdir(parents=True, exist_ok=True)
+    results = json.loads(output.read_text())["architectures"] if output.exists() else {}
+
+    os.environ["FXFUSE_STRICT"] = "1"
+    logging.disable(logging.ERROR)
+    warnings.simplefilter("ignore")
+    torch._inductor.config.force_disable_caches = True
+    torch._inductor.config.compile_threads = 1  # so that the C++ compiler's time is a child's
+    torch.compile(torch.cos, backend=flags.lower)(torch.ones(8))  # so that no model pays for starting up
+    machine = describe_machine(torch.device("cpu"), "transformers", "timm")
+    for name in names:
+        results[name] = examine(name, flags.lower)
+        print(summary(name, results[name]), flush=True)
+        output.write_text(as_json(machine=machine, lower=flags.lower, architectures=results) + "\n")
+    harmed = [name for name in names if results[name]["verdict"] == "harmed"]
+    print(f"{len(harmed)} of {len(names)} harmed", *harmed)
+    return int(bool(harmed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
