@@ -54,18 +54,18 @@ def listed_segments(
             labeled = emit.view(rolled)
             return labeled._replace(tensor=labeled.tensor.to(device, dtype))
         groups = [(axis,) for axis in axes_in(others)]
-        if elements:
-            parts = [
-                emit.grouped(weight, groups).to(device, dtype)
-                if isinstance(weight, Element)
-                else torch.full(
-                    [emit.size(a.size) for (a,) in groups], emit.number(weight), dtype=dtype, device=device
-                )
-                for weight in weights
-            ]
-            tensor = torch.stack(parts)
-        else:
+        if not elements:
             tensor = _vector([emit.number(w) for w in weights if isinstance(w, Number)], dtype, device)
+        else:
+            shape = [emit.size(axis.size) for (axis,) in groups]
+            tensor = torch.stack(
+                [
+                    emit.grouped(weight, groups).to(device, dtype)
+                    if isinstance(weight, Element)
+                    else _filled(shape, emit.number(weight), dtype, device)
+                    for weight in weights
+                ]
+            )
         return emit.ungrouped(tensor, [axes_in([segment]), *groups])
 
     def sizes(emit: Emitter) -> Tensor:
@@ -82,8 +82,12 @@ def _scalar_dtype(dtype: torch.dtype) -> torch.dtype:
 def _vector(numbers: list[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
     if all(isinstance(number, (int, float, complex)) for number in numbers):
         return torch.tensor(numbers, dtype=dtype, device=device)
-    # `torch.tensor` would fix the symbols to their values in the example.
-    return torch.stack([torch.full([], number, dtype=dtype, device=device) for number in numbers])
+    return torch.stack([_filled([], number, dtype, device) for number in numbers])
+
+
+def _filled(shape: list[Any], number: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.tensor` would fix any symbol to its value in the example, and `torch.full` a float."""
+    return torch.ones(shape, dtype=dtype, device=device) * number
 
 
 def _rolled(site: Site, elements: list[Element], segment: Index, harmless: Sequence[Op]) -> Element | None:
