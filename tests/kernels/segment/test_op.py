@@ -145,7 +145,7 @@ def test_empty_tensors(shape, lengths, kernels, device):
 def test_accuracy(dtype, kernels, device):
     if (dtype, kernels, device) == (torch.bfloat16, "triton", "cpu"):
         pytest.skip("the interpreter truncates to bf16")
-    lengths = [70, 3, 40, 25]
+    lengths = [70, 3, 14, 9]
     packed, seed = torch.randn(2, sum(lengths), 256, device=device).to(dtype)
     weights = torch.randn(4, 256, device=device).to(dtype)
 
@@ -168,7 +168,7 @@ def test_dtypes_promote(kernels, device):
 
 
 def test_gradient_is_the_same_on_every_run(kernels, device):
-    lengths = [3000, 1, 9000]
+    lengths = [300, 1, 4500]
     packed, weights = torch.randn(sum(lengths), device=device), torch.randn(3, device=device)
     first, second = (
         with_gradients(

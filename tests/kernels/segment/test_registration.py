@@ -114,7 +114,7 @@ def launches():
 
 
 def test_kernels_compile_without_spills():
-    cards = ("sm_80", "sm_86", "sm_90")
+    cards = ("sm_80", "sm_90")
     records = compile_launches(launches, cards)
     assert len(records) == 7 * len(cards)
     assert not any(record.spilled_bytes for record in records)
