@@ -1,6 +1,6 @@
 """Does fxfuse do harm? Runs other people's architectures through it, forward and backward.
 
-python benchmarks/architectures.py [PART_OF_A_NAME ...] [--lower eager]
+python -m benchmarks.architectures [PART_OF_A_NAME ...] [--lower eager]
 
 Each runs in eager, under torch.compile, under fxfuse, and under fxfuse with force=True, since few rewrites
 pay at a tiny size. The results of other architectures in the output file are kept.
@@ -26,10 +26,10 @@ from unittest import mock
 
 import torch
 import torch._inductor.config
-from tiny_models import ARCHITECTURES
 from torch.fx import GraphModule
 
 import fxfuse
+from benchmarks.tiny_models import ARCHITECTURES
 from fxfuse.capture.listing import list_graph
 from fxfuse.measure.error import largest_error
 from fxfuse.measure.meters import describe_machine
@@ -44,7 +44,7 @@ TOLERANCE = 1e-3  # of a tensor's largest value, in fp32 through a whole model a
 
 @dataclass
 class Run:
-    """Seconds are of CPU time, the C++ compiler's included. The first call includes compiling the backward."""
+    """Seconds are CPU time, with the C++ compiler's. The first call includes compiling the backward."""
 
     first_call_seconds: float | None = None
     error: float | None = None

@@ -1,6 +1,6 @@
 """e3nn's tensor products: as generated, through opt_einsum_fx, and through fxfuse.
 
-python benchmarks/e3nn_products.py [NAME ...] [--batch 4096] [--compiled]
+python -m benchmarks.e3nn_products [NAME ...] [--batch 4096] [--compiled]
 """
 
 from __future__ import annotations
