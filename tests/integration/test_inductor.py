@@ -1,4 +1,4 @@
-"""Lowering. Generating C++ for all six models would take minutes, so only one goes that far."""
+"""Lowering. Generating C++ is slow, so all kinds do that together."""
 
 from unittest import mock
 
@@ -8,8 +8,8 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch._dynamo.utils import counters
 
 from fxfuse.internals import compiler
-from tests.integration.compare import assert_steps_alike, optimized
-from tests.integration.models import WIDTH, tokens
+from tests.integration.compare import assert_all_close, assert_steps_alike, optimized
+from tests.integration.models import MODELS, AllKinds, tokens
 
 
 @pytest.mark.usefixtures("must_fire")
@@ -20,3 +20,17 @@ def test_both_passes_trace_ahead_of_time_for_any_length(model, compiles):
         for length in (22, 14, 40):
             assert_steps_alike(fast, model, tokens(length))
     assert len(compiles) == 1
+
+
+@torch.no_grad()
+def test_all_kinds_run_in_one_graph_that_the_cache_then_serves(compiles):
+    model = AllKinds()
+    for expected in ("autograd_cache_miss", "autograd_cache_hit"):
+        torch.compiler.reset()
+        counters.clear()
+        fast = optimized(model, lower="inductor", dynamic=True, mode="reduce-overhead")
+        for length in (22, 14):
+            x = tokens(length)
+            assert_all_close([fast(x)], [model(x)])
+        assert counters["aot_autograd"][expected] == 1
+    assert [kinds >= set(MODELS) for kinds in compiles] == [True, True]

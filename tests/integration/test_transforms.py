@@ -5,7 +5,7 @@ import torch
 from torch.autograd import forward_ad
 
 from tests.integration.compare import assert_all_close, loss_of, optimized
-from tests.integration.models import tokens
+from tests.integration.models import MODELS, tokens
 
 
 @pytest.mark.usefixtures("must_fire")
@@ -32,15 +32,21 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("transform", TRANSFORMS)
-def test_a_transform_around_a_model_that_was_already_rewritten(model, kind, transform, compiles):
-    x, fast, apply = tokens(), optimized(model), TRANSFORMS[transform]
+def test_transforms_around_a_model_that_was_already_rewritten(model, kind, compiles):
+    x, fast = tokens(), optimized(model)
     fast(x)
     assert kind in compiles[0]
-    assert_all_close([apply(fast, x)], [apply(model, x)])
+    for name in ("vmap", "jvp", "dual numbers"):
+        assert_all_close([TRANSFORMS[name](fast, x)], [TRANSFORMS[name](model, x)])
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
-def test_a_transform_inside_an_optimised_function(model, transform):
-    x, apply = tokens(), TRANSFORMS[transform]
+def test_a_transform_inside_an_optimised_function_turns_the_rewrites_off(transform, compiles):
+    model, x, apply = MODELS["band"](), tokens(), TRANSFORMS[transform]
     assert_all_close([optimized(apply)(model, x)], [apply(model, x)])
+    assert compiles and not any(compiles)
+
+
+def test_dual_numbers_keep_their_tangents_where_inductor_would_lower():
+    x = tokens()
+    assert_all_close([dual_numbers(optimized(torch.sin, lower="inductor"), x)], [x.cos() ** 2])
