@@ -35,6 +35,11 @@ class _Scriptable(PythonReferenceAnalysis):
         """In TorchScript, a power of an int is a float."""
         return functools.reduce(operator.mul, [base] * power) if isinstance(power, int) else base**power
 
+    @staticmethod
+    def int_truediv(first: Any, second: Any) -> Any:
+        """The inherited one builds a sympy expression."""
+        return first / second
+
 
 def proxy_for(expression: sympy.Basic, symbols: Mapping[sympy.Symbol, Proxy]) -> Any:
     """Adds the nodes that compute an expression from the nodes of its symbols."""

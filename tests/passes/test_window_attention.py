@@ -241,9 +241,8 @@ def test_twenty_lengths_with_a_cache():
 def test_every_size_and_the_reach_symbolic():
     def function(q, k, v, reach, scale):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        return (q @ k.mT * scale / math.sqrt(q.shape[-1])).masked_fill(~near(q, k, reach), -INF).softmax(
-            -1
-        ) @ v
+        scores = (q @ k.mT * scale).masked_fill(~near(q, k, reach), -INF)
+        return (scores / math.sqrt(q.shape[-1])).softmax(-1) @ v
 
     rewritten = Rewritten(function, dynamic=True)
     for n, reach in (24, 5), (17, 6), (9, 30):
@@ -347,7 +346,9 @@ def test_weights_that_the_caller_reads():
         weights = weights_of(q, k, near(q, k) & keep[:, None, None])
         return weights @ v, weights
 
-    assert_banded(function, *qkv(), padding(), ops=["band_scores"], note="reads the weights")
+    rewritten = assert_banded(function, *qkv(), padding(), ops=["band_scores"], note="reads the weights")
+    assert_like_eager(function, rewritten, *qkv(17), padding(17))  # with a symbolic length
+    assert "band_scores" in rewritten.graphs[-1].code
 
 
 @pytest.mark.parametrize("adds", [False, True])

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import sympy
 import torch
 
+from fxfuse.internals.symbols import expression_of
 from fxfuse.ir.conditions import TRUE, Condition, all_of, negation
 from fxfuse.ir.index import Index
 from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Term, Total
@@ -17,6 +19,7 @@ from fxfuse.passes.algebra.product import Product, product_of
 from fxfuse.passes.algebra.sources import holds, rounds_on_purpose
 from fxfuse.passes.attention.masks import Masks, chosen, merged, rounded
 from fxfuse.passes.lift.arithmetic import CASTS
+from fxfuse.passes.lift.facts import DependsOnData
 from fxfuse.passes.lift.reader import producer
 from fxfuse.passes.site import Site
 
@@ -147,7 +150,25 @@ class LogitReader:
         if scale is None or isinstance(scale.scale, complex) or not scale.is_usable:
             return None
         found = self._term(varying[0], op)
-        return found and found.times(scale)
+        return found and found.times(self._pinned(scale) if found.is_masked else scale)
+
+    def _pinned(self, scale: Product) -> Product:
+        """A mask can only be scaled by a known number. This makes one of a scale such as `depth ** -0.5`."""
+        lengths = {symbol for axis in self._key.axes for symbol in getattr(axis.size, "free_symbols", ())}
+        factor, facts = scale.scale, self._reader.facts
+        for number, divides in scale.symbolic:
+            expression = expression_of(number.value)
+            symbols = expression.free_symbols
+            if symbols & lengths or not all(symbol.is_integer for symbol in symbols):
+                return scale
+            try:
+                value = float(expression.xreplace({x: sympy.Integer(facts.pin(x)) for x in symbols}))
+            except DependsOnData:
+                return scale
+            if not value:
+                return scale
+            factor = factor / value if divides else factor * value
+        return replace(scale, scale=factor, symbolic=())
 
     def _is_even(self, term: Term) -> bool:
         """Whether it is the same for all keys."""
