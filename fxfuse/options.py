@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fxfuse.kernels.checks import parse_choice
 from fxfuse.kernels.dispatch import KERNEL_CHOICES
 
 KINDS = ("rel_pos", "window_attention", "band", "outer_linear", "segment", "contraction")
@@ -69,18 +70,6 @@ def suggestion(typed: str, known: Collection[str]) -> str:
     """The end of a message about a name that is not known."""
     close = difflib.get_close_matches(typed.lower(), known, n=1, cutoff=0.75)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
-
-
-def parse_choice(name: str, value: Any, choices: Collection[str]) -> str:
-    """The choice that `value` spells, whatever its case, spaces, hyphens and underscores."""
-    by_letters = {_letters(choice): choice for choice in choices}
-    if not isinstance(value, str) or _letters(value) not in by_letters:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-    return by_letters[_letters(value)]
-
-
-def _letters(text: str) -> str:
-    return re.sub(r"[\s_-]", "", text).lower()
 
 
 def _parse_flag(name: str, value: Any) -> bool:

@@ -66,9 +66,7 @@ def _storages_by_node(gm: GraphModule) -> dict[Node, dict[int, int]]:
     found: dict[Node, dict[int, int]] = {}
     for node in gm.graph.nodes:
         own, sources = {} if node.op == "output" else _storages(node), node.all_input_nodes
-        is_alias = (
-            bool(own and sources) and own.keys() == _storages(sources[0]).keys()
-        )
+        is_alias = bool(own and sources) and own.keys() == _storages(sources[0]).keys()
         node.meta.setdefault(_IS_ALIAS, is_alias or _is_idle_dropout(node))  # the first listing knows best
         found[node] = found[sources[0]] if node.meta[_IS_ALIAS] else own
     return found

@@ -13,9 +13,10 @@ import torch
 from fxfuse.cli import commands
 from fxfuse.cli.inputs import parse_input, parse_model_dtype
 from fxfuse.cli.models import FORMS
+from fxfuse.kernels.checks import parse_choice
 from fxfuse.kernels.dispatch import KERNEL_CHOICES
 from fxfuse.measure.meters import default_device
-from fxfuse.options import KINDS, LOWERINGS, MODES, TARGETS, parse_choice
+from fxfuse.options import KINDS, LOWERINGS, MODES, TARGETS
 from fxfuse.passes.pipeline import PASS_NAMES
 
 FORMAT_OF_SUFFIX = {".py": "code", ".json": "json", ".dot": "dot", ".gv": "dot", ".svg": "svg"}

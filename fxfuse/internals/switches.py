@@ -10,6 +10,7 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.autograd.grad_mode import _enter_inference_mode, _exit_inference_mode
 from torch.fx import Graph, Node
 
+from fxfuse.internals.autograd import forward_ad_is_active
 from fxfuse.ir.values import Mode
 
 _DEVICES = ("cpu", "cuda", "xpu", "mps")
@@ -71,7 +72,7 @@ def autocast_switched_off(graph: Graph, device: torch.device) -> Iterator[None]:
 
 def is_transformed(graph: Graph) -> bool:
     """Whether vmap, `torch.func.grad` or forward-mode AD is at work in or around the graph."""
-    if torch._C._functorch.maybe_current_level() is not None or torch.autograd.forward_ad._current_level >= 0:
+    if torch._C._functorch.maybe_current_level() is not None or forward_ad_is_active():
         return True
     targets = {node.target for node in graph.nodes if node.op == "call_function"}
     names = (f"{getattr(target, '__module__', '')}.{getattr(target, '__name__', '')}" for target in targets)

@@ -8,16 +8,14 @@ import os
 
 import torch
 
+from fxfuse.kernels.checks import parse_choice
+
 KERNEL_CHOICES = ("auto", "triton", "torch")
 TRITON_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def kernel_choice(kernels: str) -> str:
-    """The clean form of a `kernels` argument."""
-    choice = kernels.strip().lower() if isinstance(kernels, str) else kernels
-    if choice not in KERNEL_CHOICES:
-        raise ValueError(f"kernels must be one of {', '.join(KERNEL_CHOICES)}, not {kernels!r}")
-    return choice
+    return parse_choice("kernels", kernels, KERNEL_CHOICES)
 
 
 def interpreting() -> bool:

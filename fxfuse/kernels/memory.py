@@ -1,4 +1,4 @@
-"""Allocates large results on the CPU so that writing them for the first time is cheap."""
+"""Prepares the memory that an op writes to."""
 
 from __future__ import annotations
 
@@ -18,3 +18,8 @@ def with_huge_pages(empty: Tensor) -> Tensor:
         start, size = ctypes.c_void_p(empty.data_ptr() + skipped), ctypes.c_size_t(empty.nbytes - skipped)
         ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
     return empty
+
+
+def apart_from(written: Tensor, read: Tensor) -> Tensor:
+    """`read`, or a copy of it if a write in place could change it."""
+    return read.clone() if read.untyped_storage().data_ptr() == written.untyped_storage().data_ptr() else read

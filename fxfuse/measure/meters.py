@@ -57,12 +57,17 @@ def peak_bytes(run: Run, device: torch.device) -> int:
         held = torch.cuda.memory_allocated(device)
         run()
         return torch.cuda.max_memory_allocated(device) - held
+    return max(itertools.accumulate(memory_changes(run), initial=0))
+
+
+def memory_changes(run: Run) -> list[int]:
+    """The bytes that one call takes, and negated those that it frees, in order."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else it prints two lines for each use
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         run()
     changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     changes.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))
+    return [event.nbytes() for event in changes]
 
 
 def describe_machine(device: torch.device, *other_packages: str) -> dict[str, str]:

@@ -20,3 +20,15 @@ def outer_inputs(length=5, depth=6, channels=4, **where):
 
 def source_line(found):
     return linecache.getline(found.file, found.line).strip()
+
+
+def from_dynamo(model, *inputs, dynamic=False):
+    """The graph, and the inputs that it is called with."""
+    found = []
+
+    def backend(gm, example_inputs):
+        found.append(gm)
+        return lambda *given: (found.append(given), gm(*given))[1]
+
+    torch.compile(model, backend=backend, dynamic=dynamic, fullgraph=True)(*inputs)
+    return found

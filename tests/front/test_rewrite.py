@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fxfuse
 from fxfuse.errors import MemoryBudgetError, ShapeError
-from tests.front.models import Outer, outer_inputs
+from tests.front.models import Outer, from_dynamo, outer_inputs
 from tests.passes.harness import assert_like_eager
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
@@ -36,17 +36,6 @@ def flops(function, *inputs):
     with FlopCounterMode(display=False) as counter:
         function(*inputs)
     return counter.get_total_flops()
-
-
-def from_dynamo(function, *inputs, dynamic):
-    found = []
-
-    def backend(gm, example_inputs):
-        found.append(gm)
-        return lambda *given: (found.append(given), gm(*given))[1]
-
-    torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)(*inputs)
-    return found
 
 
 def exported(model, inputs):

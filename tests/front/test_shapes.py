@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from fxfuse import EfficientShapeProp, einsum_shape
 from fxfuse.errors import ShapeError
 from fxfuse.measure.meters import peak_bytes
+from tests.front.models import from_dynamo
 
 
 @st.composite
@@ -150,17 +151,6 @@ class Mixed(nn.Module):
 
 def mixed_inputs(length=7, **where):
     return torch.randn(6, 5, 4, **where), torch.randn(length, 6, 4, **where)
-
-
-def from_dynamo(model, *inputs, dynamic=False):
-    found = []
-
-    def backend(gm, example_inputs):
-        found.append(gm)
-        return lambda *given: (found.append(given), gm(*given))[1]
-
-    torch.compile(model, backend=backend, dynamic=dynamic, fullgraph=True)(*inputs)
-    return found
 
 
 @pytest.mark.parametrize("kind", ["real", "meta", "fake"])

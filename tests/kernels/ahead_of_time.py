@@ -1,6 +1,6 @@
 """Compiles, with no GPU, every kernel that a function launches.
 
-    python -m tests.kernels.ahead_of_time tests.kernels.test_band:launches [sm_90 ...]
+    python -m tests.kernels.ahead_of_time tests.kernels.band.test_compile:half_launches [sm_90 ...]
 
 The function calls ops with `kernels="triton"` on CPU tensors, whose results are then not computed.
 """

@@ -3,28 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-def check_tensors(op: str, **tensors: Tensor) -> None:
-    """All are matrices, or batches of them, of one floating-point dtype and on one device."""
-    first_name, first = next(iter(tensors.items()))
-    for name, x in tensors.items():
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{op}: {name} must be a tensor, not {type(x).__name__}")
-        if x.dtype not in DTYPES:
-            raise TypeError(f"{op}: {name} must be fp16, bf16, fp32 or fp64, not {x.dtype}")
-        if x.dtype != first.dtype:
-            raise TypeError(f"{op}: {name} is {x.dtype} but {first_name} is {first.dtype}")
-        if x.device != first.device:
-            raise ValueError(f"{op}: {name} is on {x.device} but {first_name} is on {first.device}")
-        if x.ndim < 2:
-            raise ValueError(f"{op}: {name} must have at least two axes, not {list(x.shape)}")
+from fxfuse.kernels.checks import DTYPES as DTYPES
 
 
 def check_scale(op: str, scale: float | None) -> None:
@@ -60,13 +43,6 @@ def _broken_rule(q: Tensor, k: Tensor, v: Tensor) -> str | None:
     if _heads(q) != _heads(k) and (_heads(k) == 0 or _heads(q) % _heads(k) != 0):
         return "the number of key heads must divide the number of query heads"
     return None
-
-
-def expanded(op: str, name: str, x: Tensor, shape: Sequence[int]) -> Tensor:
-    sizes = zip(reversed(x.shape), reversed(shape))
-    if x.ndim > len(shape) or not all(size == wanted or size == 1 for size, wanted in sizes):
-        raise ValueError(f"{op}: {name} {list(x.shape)} does not broadcast to {list(shape)}")
-    return x.expand(shape)
 
 
 def four_axes(x: Tensor) -> Tensor:

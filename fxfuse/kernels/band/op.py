@@ -12,9 +12,10 @@ from typing import Any
 from torch import Tensor
 
 from fxfuse.kernels.band import products
-from fxfuse.kernels.band.arguments import broadcast_operands, edge_and_fill, head_dilations, offset_runs
+from fxfuse.kernels.band.arguments import edge_and_fill, head_dilations, offset_runs
 from fxfuse.kernels.band.edges import Edge
 from fxfuse.kernels.band.parts import Band, width_of
+from fxfuse.kernels.checks import check_matrices, with_same_batch
 from fxfuse.kernels.dispatch import kernel_choice
 from fxfuse.kernels.registry import custom_op
 
@@ -49,7 +50,8 @@ def band_scores(
         A contiguous `[..., N, W]`, where W is the number of offsets.
     """
     runs = offset_runs(left, right, offsets)
-    x, y = broadcast_operands("xy", x, y)
+    check_matrices("band_scores", x=x, y=y)
+    x, y = with_same_batch("band_scores", 2, x=x, y=y)
     if x.shape[-1] != y.shape[-1]:
         raise ValueError(f"x has depth {x.shape[-1]} but y has depth {y.shape[-1]}")
     edge, fill = edge_and_fill(edge, fill, y, x.shape[-2])
@@ -82,7 +84,8 @@ def band_apply(
         A contiguous `[..., N, D]`.
     """
     runs = offset_runs(left, right, offsets)
-    p, v = broadcast_operands("pv", p, v)
+    check_matrices("band_apply", p=p, v=v)
+    p, v = with_same_batch("band_apply", 2, p=p, v=v)
     if p.shape[-1] != width_of(runs):
         raise ValueError(f"p has {p.shape[-1]} columns but the band has {width_of(runs)} offsets")
     edge, fill = edge_and_fill(edge, fill, v, p.shape[-2])

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse.internals.autograd import without_autocast
+from fxfuse.kernels.checks import expanded, with_same_batch
 from fxfuse.kernels.dispatch import kernel_choice, use_triton
+from fxfuse.kernels.gradients import differentiable_gradients
 from fxfuse.kernels.launch import gpu_of
 from fxfuse.kernels.outer_linear import arguments, blocked
 from fxfuse.kernels.outer_linear.blocked import Needs, Operands
@@ -49,11 +50,9 @@ def outer_linear(
     arguments.check_types(a, b, weight, bias, divisor)
     arguments.check_shapes(a, b, weight, bias)
     arguments.check_budget(memory_budget)
-    if a.shape[:-3] != b.shape[:-3]:
-        batch = arguments.batch_shape(a, b)
-        a, b = a.expand(*batch, -1, -1, -1), b.expand(*batch, -1, -1, -1)
+    a, b = with_same_batch("outer_linear", 3, a=a, b=b)
     if divisor is not None:
-        divisor = arguments.expand_divisor(divisor, (*a.shape[:-2], b.shape[-3]), a.device)
+        divisor = expanded("outer_linear", "divisor", divisor.to(a.device), (*a.shape[:-2], b.shape[-3]))
     return _forward(a, b, weight, bias, divisor, kernel_choice(kernels), memory_budget)
 
 
@@ -153,28 +152,19 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(a, b, weight, divisor)
 
 
-def _differentiable_backward(grad: Tensor, operands: tuple[Any, ...], needs: list[bool]) -> list[Tensor]:
-    """For `create_graph=True`: the definition's own gradients, which do hold the outer product."""
-    # Views keep the operands apart where one is, or was computed from, another.
-    views: list[Any] = [x if x is None else x.view_as(x) for x in operands]
-    a, b, weight, divisor = views
-    with without_autocast():
-        out = outer_linear_reference(a, b, weight, None, divisor)
-        wanted = [x for x, needed in zip(views, needs) if needed]
-        return list(torch.autograd.grad(out, wanted, grad, create_graph=True))
-
-
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     needs = list(ctx.needs_input_grad[:5])
     needs_bias = needs.pop(3)
+    a, b, weight, divisor = ctx.saved_tensors
     if not any(needs):
-        found = []
+        grad_a = grad_b = grad_weight = grad_divisor = None
     elif torch.is_grad_enabled():
-        found = _differentiable_backward(grad, ctx.saved_tensors, needs)
+        grad_a, grad_b, grad_weight, _, grad_divisor = differentiable_gradients(
+            outer_linear_reference, (a, b, weight, None, divisor), grad
+        )
     else:
-        found = _backward(grad, *ctx.saved_tensors, needs, ctx.kernels, ctx.memory_budget)
-    remaining = iter(found)
-    grad_a, grad_b, grad_weight, grad_divisor = (next(remaining) if needed else None for needed in needs)
+        found = iter(_backward(grad, a, b, weight, divisor, needs, ctx.kernels, ctx.memory_budget))
+        grad_a, grad_b, grad_weight, grad_divisor = (next(found) if needed else None for needed in needs)
     grad_bias = grad.sum(tuple(range(grad.ndim - 1)), dtype=grad.dtype) if needs_bias else None
     return grad_a, grad_b, grad_weight, grad_bias, grad_divisor, None, None
 

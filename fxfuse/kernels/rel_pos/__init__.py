@@ -1,0 +1,1 @@
+"""Decomposed relative positions: a bias on a grid of keys, and attention with it."""

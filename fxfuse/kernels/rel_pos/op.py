@@ -12,9 +12,10 @@ from torch import Tensor
 from fxfuse.kernels.attention import arguments
 from fxfuse.kernels.attention.arguments import as_operand, empty_results, four_axes, scale_or_default
 from fxfuse.kernels.attention.design import head_obstacle
-from fxfuse.kernels.attention.reference import differentiable_gradients
+from fxfuse.kernels.checks import check_matrices, check_writable, expanded
 from fxfuse.kernels.dispatch import kernel_choice, use_triton
-from fxfuse.kernels.memory import with_huge_pages
+from fxfuse.kernels.gradients import differentiable_gradients
+from fxfuse.kernels.memory import apart_from, with_huge_pages
 from fxfuse.kernels.registry import custom_op
 from fxfuse.kernels.rel_pos import blocked
 from fxfuse.kernels.rel_pos.design import grid_obstacle
@@ -38,7 +39,7 @@ def rel_pos_bias(
     Returns:
         A contiguous tensor like `scores`, or `scores` itself; differentiable in all three.
     """
-    arguments.check_tensors("rel_pos_bias", scores=scores, rows=rows, columns=columns)
+    check_matrices("rel_pos_bias", scores=scores, rows=rows, columns=columns)
     rows, columns = _terms_of_each_query("rel_pos_bias", rows, columns, scores, scores.shape[-1])
     kernels = kernel_choice(kernels)
     if not inplace:
@@ -76,7 +77,7 @@ def rel_pos_attention(
     Returns:
         A contiguous `[..., H, N, Dv]`, differentiable in all five tensors.
     """
-    arguments.check_tensors("rel_pos_attention", q=q, k=k, v=v, rows=rows, columns=columns)
+    check_matrices("rel_pos_attention", q=q, k=k, v=v, rows=rows, columns=columns)
     arguments.check_scale("rel_pos_attention", scale)
     q, k, v = arguments.with_common_batch("rel_pos_attention", q, k, v)
     rows, columns = _terms_of_each_query("rel_pos_attention", rows, columns, q, k.shape[-2])
@@ -92,8 +93,8 @@ def _terms_of_each_query(
             f"{op}: rows and columns give a grid of {height} by {width}, but there are {keys} keys"
         )
     return (
-        arguments.expanded(op, "rows", rows, (*like.shape[:-1], height)),
-        arguments.expanded(op, "columns", columns, (*like.shape[:-1], width)),
+        expanded(op, "rows", rows, (*like.shape[:-1], height)),
+        expanded(op, "columns", columns, (*like.shape[:-1], width)),
     )
 
 
@@ -122,10 +123,8 @@ def _add_terms(scores: Tensor, rows: Tensor, columns: Tensor, kernels: str) -> T
 def _add_terms_in_place(scores: Tensor, rows: Tensor, columns: Tensor, kernels: str) -> None:
     if not scores.numel():
         return
-    if any(stride == 0 and size > 1 for size, stride in zip(scores.shape, scores.stride())):
-        raise RuntimeError("rel_pos_bias: cannot write in place to scores that are expanded")
-    memory = scores.untyped_storage().data_ptr()
-    terms = (x.clone() if x.untyped_storage().data_ptr() == memory else x for x in (rows, columns))
+    check_writable("rel_pos_bias", "scores", scores)
+    terms = apart_from(scores, rows), apart_from(scores, columns)
     target = four_axes(scores)
     _path(kernels, scores, grid_obstacle(columns.shape[-1])).add_terms(target, *map(four_axes, terms), target)
     if target.data_ptr() != scores.data_ptr():  # its batch axes could only be merged in a copy

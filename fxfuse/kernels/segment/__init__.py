@@ -1,0 +1,1 @@
+"""Scales each segment of a packed tensor by its own weight."""

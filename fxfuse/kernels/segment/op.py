@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxfuse.internals.nested import ragged_axis, with_values
+from fxfuse.kernels.checks import parse_integer
 from fxfuse.kernels.dispatch import kernel_choice
 from fxfuse.kernels.segment import registration
 from fxfuse.kernels.segment.offsets import PartitionError
@@ -124,8 +125,7 @@ def _kind(dtype: torch.dtype) -> tuple[bool, ...]:
 
 
 def _checked_dim(packed: Tensor, dim: int) -> int:
-    if not isinstance(dim, int):
-        raise TypeError(f"segment_mul: dim must be an integer, not {type(dim).__name__}")
+    dim = parse_integer("dim", dim)
     if not -packed.ndim <= dim < packed.ndim:
         raise IndexError(f"segment_mul: dim {dim} is out of range for packed {list(packed.shape)}")
     return dim % packed.ndim

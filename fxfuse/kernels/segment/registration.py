@@ -5,13 +5,17 @@
 
 from __future__ import annotations
 
+import functools
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxfuse.kernels.checks import check_writable
 from fxfuse.kernels.dispatch import TRITON_DTYPES, use_triton
+from fxfuse.kernels.gradients import differentiable_gradients
+from fxfuse.kernels.memory import apart_from
 from fxfuse.kernels.registry import custom_op
 from fxfuse.kernels.segment import blocked
 from fxfuse.kernels.segment.offsets import checked_offsets
@@ -92,13 +96,8 @@ def scale(
 def scale_(
     packed: Tensor, weights: Tensor, bounds: Tensor, are_lengths: bool, dim: int, divide: bool, kernels: str
 ) -> None:
-    if packed.numel() and any(size > 1 and not stride for size, stride in zip(packed.shape, packed.stride())):
-        raise RuntimeError(
-            "segment_mul_: several elements of packed share one memory location; clone it first"
-        )
-    if weights.untyped_storage().data_ptr() == packed.untyped_storage().data_ptr():
-        weights = weights.clone()
-    _scale_into(packed, packed, weights, bounds, are_lengths, dim, divide, kernels)
+    check_writable("segment_mul_", "packed", packed)
+    _scale_into(packed, packed, apart_from(packed, weights), bounds, are_lengths, dim, divide, kernels)
 
 
 @custom_op("segment_mul_backward")
@@ -138,12 +137,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiable_grad_weights(
     grad: Tensor, packed: Tensor, weights: Tensor, bounds: Tensor, are_lengths: bool, dim: int, divide: bool
-) -> Tensor:
-    """For `create_graph=True`: the definition's own gradient, which does repeat the weights."""
-    weights = weights.view_as(weights)  # keeps it apart where `packed` was computed from it
+) -> Tensor | None:
     lengths = (bounds if are_lengths else bounds.diff()).to(weights.device, torch.int64)
-    out = segment_mul_reference(packed, weights, lengths, dim, divide)
-    return torch.autograd.grad(out, weights, grad.to(out.dtype), create_graph=True)[0]
+    definition = functools.partial(segment_mul_reference, packed, lengths=lengths, dim=dim, divide=divide)
+    return differentiable_gradients(definition, [weights], grad)[0]
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

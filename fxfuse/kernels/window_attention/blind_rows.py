@@ -19,14 +19,6 @@ from fxfuse.kernels.window_attention.window import Window
 RULES = ("zero", "nan", "mean", "additive_nan", "additive_mean")
 
 
-def rule_named(blind: str) -> str:
-    """The clean form of a `blind` argument."""
-    rule = "_".join(blind.lower().replace("-", " ").split()) if isinstance(blind, str) else blind
-    if rule not in RULES:
-        raise ValueError(f"window_attention: blind must be one of {', '.join(RULES)}, not {blind!r}")
-    return rule
-
-
 @dataclass(frozen=True)
 class BlindRows:
     mask: Tensor  # [B, H, N, 1]

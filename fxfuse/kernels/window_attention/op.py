@@ -13,8 +13,9 @@ from fxfuse.internals.attention import cuda_flash, cuda_flash_serves
 from fxfuse.kernels.attention import arguments
 from fxfuse.kernels.attention.arguments import as_operand, empty_results, four_axes, scale_or_default
 from fxfuse.kernels.attention.design import head_obstacle
-from fxfuse.kernels.attention.reference import differentiable_gradients
+from fxfuse.kernels.checks import check_matrices, expanded, parse_choice, parse_integer
 from fxfuse.kernels.dispatch import kernel_choice, use_triton
+from fxfuse.kernels.gradients import differentiable_gradients
 from fxfuse.kernels.registry import custom_op
 from fxfuse.kernels.window_attention import blind_rows, blocked
 from fxfuse.kernels.window_attention.design import prefers_torch_flash
@@ -59,26 +60,17 @@ def window_attention(
     Returns:
         A contiguous `[..., H, N, Dv]`, differentiable in q, k and v.
     """
-    arguments.check_tensors(NAME, q=q, k=k, v=v)
+    check_matrices(NAME, q=q, k=k, v=v)
     arguments.check_scale(NAME, scale)
-    _check_window(left=left, right=right, dilation=dilation, shift=shift)
+    left, right = parse_integer("left", left), parse_integer("right", right)
+    dilation, shift = parse_integer("dilation", dilation, least=1), parse_integer("shift", shift)
+    if left + right < 0:
+        raise ValueError(f"{NAME}: left={left} and right={right} leave no key in the window")
     q, k, v = arguments.with_common_batch(NAME, q, k, v)
     if key_padding is not None:
         key_padding = _padding_of_each_head(key_padding, q, k)
-    rule, kernels = blind_rows.rule_named(blind), kernel_choice(kernels)
+    rule, kernels = parse_choice("blind", blind, blind_rows.RULES), kernel_choice(kernels)
     return _forward(q, k, v, key_padding, left, right, dilation, shift, scale, rule, kernels)[0]
-
-
-def _check_window(**sizes: int) -> None:
-    for name, size in sizes.items():
-        if isinstance(size, bool) or not isinstance(size, (int, torch.SymInt)):
-            raise TypeError(f"{NAME}: {name} must be an integer, not {size!r}")
-    if sizes["left"] + sizes["right"] < 0:
-        raise ValueError(
-            f"{NAME}: left={sizes['left']} and right={sizes['right']} leave no key in the window"
-        )
-    if sizes["dilation"] < 1:
-        raise ValueError(f"{NAME}: dilation must be at least 1, not {sizes['dilation']}")
 
 
 def _padding_of_each_head(padding: Tensor, q: Tensor, k: Tensor) -> Tensor:
@@ -94,7 +86,7 @@ def _padding_of_each_head(padding: Tensor, q: Tensor, k: Tensor) -> Tensor:
         )
     if padding.ndim == q.ndim - 2:
         padding = padding.unsqueeze(-2)
-    return arguments.expanded(NAME, "key_padding", padding, (*q.shape[:-2], k.shape[-2]))
+    return expanded(NAME, "key_padding", padding, (*q.shape[:-2], k.shape[-2]))
 
 
 def _padding_as_rows(padding: Tensor | None) -> Tensor | None:

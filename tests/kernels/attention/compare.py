@@ -1,16 +1,11 @@
 import torch
 
 from tests.accuracy import assert_as_accurate_as_eager
+from tests.kernels.helpers import with_gradients
 
 
 def normal(device, *shapes, dtype=torch.float32):
     return [torch.randn(shape, device=device).to(dtype) for shape in shapes]
-
-
-def with_gradients(function, tensors, grad):
-    leaves = [x.detach().requires_grad_() for x in tensors]
-    out = function(*leaves)
-    return [out, *torch.autograd.grad(out, leaves, grad.to(out.dtype))]
 
 
 def assert_same(function, definition, tensors, grad=None):
@@ -27,11 +22,3 @@ def assert_accurate(function, eager, tensors):
     exact = with_gradients(eager, [x.double() for x in tensors], grad)
     for results in zip(with_gradients(function, tensors, grad), with_gradients(eager, tensors, grad), exact):
         assert_as_accurate_as_eager(*results)
-
-
-def largest_allocation(run):
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
-    ) as profile:
-        run()
-    return max(e.nbytes() for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")

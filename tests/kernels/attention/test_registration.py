@@ -9,7 +9,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from fxfuse.kernels.rel_pos.op import rel_pos_attention, rel_pos_bias
 from fxfuse.kernels.window_attention.op import window_attention
-from tests.kernels.attention.compare import assert_same, normal, with_gradients
+from tests.kernels.attention.compare import assert_same, normal
+from tests.kernels.helpers import with_gradients
 
 
 def window(x):

@@ -8,7 +8,8 @@ from fxfuse.kernels.rel_pos import blocked
 from fxfuse.kernels.rel_pos.design import attention_implementation, bias_implementation
 from fxfuse.kernels.rel_pos.op import rel_pos_attention, rel_pos_bias
 from fxfuse.kernels.rel_pos.reference import rel_pos_attention_reference, rel_pos_bias_reference
-from tests.kernels.attention.compare import assert_accurate, assert_same, largest_allocation, normal
+from tests.kernels.attention.compare import assert_accurate, assert_same, normal
+from tests.kernels.helpers import largest_allocation, needs_gpu
 
 GRIDS = [(7, 9), (14, 14), (2, 64), (2, 70), (35, 1), (1, 1)]
 
@@ -137,7 +138,7 @@ def test_a_result_large_enough_for_huge_pages():
     assert out.nbytes == 32 * 2**20 and out.aminmax() == (3, 3)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 def test_past_two_to_the_31_elements():
     x, terms = normal("cuda", (2**21 + 1, 16, 64), (2**21 + 1, 16, 8), dtype=torch.bfloat16)
     for function in (

@@ -13,9 +13,8 @@ from fxfuse.kernels.window_attention import blocked, op
 from fxfuse.kernels.window_attention.design import implementation
 from fxfuse.kernels.window_attention.op import window_attention
 from fxfuse.kernels.window_attention.reference import window_attention_reference
-from tests.kernels.attention.compare import assert_accurate, assert_same, largest_allocation, normal
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+from tests.kernels.attention.compare import assert_accurate, assert_same, normal
+from tests.kernels.helpers import largest_allocation, needs_gpu
 
 
 def check(tensors, kernels, grad=None, **window):

@@ -1,6 +1,5 @@
 """What `describe` says of a band from its sizes."""
 
-import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -10,6 +9,7 @@ from fxfuse.kernels.band.design import describe
 from fxfuse.kernels.band.edges import Edge
 from fxfuse.kernels.band.op import band_apply, band_scores
 from fxfuse.kernels.band.parts import Band
+from fxfuse.measure.meters import peak_bytes
 
 
 @pytest.mark.parametrize(
@@ -58,9 +58,7 @@ def test_scratch_stays_within_the_design(op, batch, length, depth, offsets):
         torch.ones(batch, length, depth if op is band_scores else len(offsets)),
         torch.ones(batch, length, depth),
     )
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
-        out = op(a, b, offsets=offsets)
-    events = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
-    peak = np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max()
+    out = op(a, b, offsets=offsets)
+    peak = peak_bytes(lambda: op(a, b, offsets=offsets), a.device)
     design = describe(batch, length, length, depth, offsets, a.dtype, False, apply=op is band_apply)
     assert peak - out.nbytes <= design.scratch_bytes <= 48 * 2**20

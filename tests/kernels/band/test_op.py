@@ -12,11 +12,10 @@ from fxfuse.kernels.band import design
 from fxfuse.kernels.band.op import band_apply, band_scores
 from fxfuse.kernels.band.reference import band_apply_reference, band_scores_reference
 from tests.accuracy import assert_as_accurate_as_eager
+from tests.kernels.helpers import each_path, needs_gpu, with_gradients
 
 REFERENCES = {band_scores: band_scores_reference, band_apply: band_apply_reference}
 each_op = pytest.mark.parametrize("op", REFERENCES)
-each_path = pytest.mark.parametrize("kernels", ["torch", "triton"])
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
 
@@ -27,17 +26,14 @@ def operands(op, offsets, batch=(), queries=70, keys=70, depth=5, **kwargs):
     return [torch.randint(-2, 3, shape).to(**{"dtype": torch.float32} | kwargs) for shape in shapes]
 
 
-def with_gradients(function, a, b, grad=None):
-    a, b = a.detach().requires_grad_(), b.detach().requires_grad_()
-    out = function(a, b)
-    if grad is None:  # transposed, as a gradient may be
-        grad = (torch.arange(out.numel()) * 7 % 5 - 2).to(out).view(out.mT.shape).mT
-    return out, *torch.autograd.grad(out, (a, b), grad.to(out.dtype))
+def small_integers(out):
+    """Transposed, as a gradient may be."""
+    return (torch.arange(out.numel()) * 7 % 5 - 2).to(out).view(out.mT.shape).mT
 
 
 def assert_exact(op, a, b, offsets, kernels, **edge):
-    got = with_gradients(partial(op, offsets=offsets, kernels=kernels, **edge), a, b)
-    want = with_gradients(partial(REFERENCES[op], offsets=offsets, **edge), a, b)
+    got = with_gradients(partial(op, offsets=offsets, kernels=kernels, **edge), (a, b), small_integers)
+    want = with_gradients(partial(REFERENCES[op], offsets=offsets, **edge), (a, b), small_integers)
     assert got[0].is_contiguous()
     torch.testing.assert_close(got, want, rtol=0, atol=0)
 
@@ -116,8 +112,10 @@ def test_each_head_has_its_dilation(op, kernels, device):
         heads = zip(a.unbind(1), b.unbind(1), dilations)
         return torch.stack([REFERENCES[op](a, b, range(-6 * d, 3 * d, d)) for a, b, d in heads], 1)
 
-    got = with_gradients(partial(op, left=6, right=2, dilation=dilations, kernels=kernels), a, b)
-    torch.testing.assert_close(got, with_gradients(by_head, a, b), rtol=0, atol=0)
+    got = with_gradients(
+        partial(op, left=6, right=2, dilation=dilations, kernels=kernels), (a, b), small_integers
+    )
+    torch.testing.assert_close(got, with_gradients(by_head, (a, b), small_integers), rtol=0, atol=0)
 
 
 LAYOUTS = {
@@ -155,7 +153,7 @@ def test_scores_off_the_ends_are_constants(kernels, offsets, dtype, device):
     scores = partial(band_scores, offsets=offsets, kernels=kernels)
     assert scores(x + math.nan, y)[off_end].eq(0).all()
     grad = torch.ones_like(off_end, dtype=dtype).masked_fill(off_end, math.nan)
-    assert all(each.isfinite().all() for each in with_gradients(scores, x, y, grad))
+    assert all(each.isfinite().all() for each in with_gradients(scores, (x, y), grad))
 
 
 @each_path
@@ -171,7 +169,7 @@ def test_infinite_padding_reaches_only_the_rows_that_read_it(kernels, device):
 @pytest.mark.parametrize("offsets", [range(-4, 5), [3], []], ids=str)
 def test_empty_inputs(op, kernels, sizes, offsets, device):
     a, b = operands(op, offsets, device=device, **sizes)
-    out, *grads = with_gradients(partial(op, offsets=offsets, kernels=kernels), a, b)
+    out, *grads = with_gradients(partial(op, offsets=offsets, kernels=kernels), (a, b), small_integers)
     assert out.shape == (*a.shape[:-1], len(offsets) if op is band_scores else b.shape[-1])
     assert not any(each.count_nonzero() for each in (out, *grads))
 
@@ -186,9 +184,9 @@ def test_rounds_as_little_as_eager(op, kernels, dtype, offsets, device):
     a, b = (torch.randn_like(x) for x in operands(op, offsets, (), 64, 64, 64, dtype=dtype, device=device))
     reference = partial(REFERENCES[op], offsets=offsets)
     grad = torch.randn_like(reference(a, b))
-    got = with_gradients(partial(op, offsets=offsets, kernels=kernels), a, b, grad)
-    exact = with_gradients(reference, a.double(), b.double(), grad)
-    for each in zip(got, with_gradients(reference, a, b, grad), exact):
+    got = with_gradients(partial(op, offsets=offsets, kernels=kernels), (a, b), grad)
+    exact = with_gradients(reference, (a.double(), b.double()), grad)
+    for each in zip(got, with_gradients(reference, (a, b), grad), exact):
         assert_as_accurate_as_eager(*each)
 
 

@@ -15,7 +15,6 @@ SHALLOW = (2, 5, 37, 1, 24, 9, 3)
 SHALLOW_AND_TALL = (2, 37, 5, 1, 9, 24, 3)
 SHAPES = {"deep": DEEP, "shallow": SHALLOW, "tall": SHALLOW_AND_TALL}
 each_shape = pytest.mark.parametrize("sizes", SHAPES.values(), ids=SHAPES)
-each_path = pytest.mark.parametrize("kernels", ["torch", "triton"])
 
 
 def make(sizes, dtype, device):

@@ -1,30 +1,25 @@
-import itertools
-
 import pytest
 import torch
 
 from fxfuse.errors import MemoryBudgetError
 from fxfuse.kernels.outer_linear.design import MIB
 from fxfuse.kernels.outer_linear.op import outer_linear
+from fxfuse.measure.meters import peak_bytes
+from tests.kernels.helpers import each_path
 from tests.kernels.outer_linear.cases import (
+    DEEP,
     assert_matches_reference,
-    each_path,
+    both_passes,
     least_budget,
     make,
 )
 
 
-def peak_bytes(run, device):
+@pytest.fixture(autouse=True)
+def workspace(device):
+    """cuBLAS allocates one for each thread that multiplies, and the backward has a thread of its own."""
     if device == "cuda":
-        run()  # cuBLAS allocates its workspace once
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        run()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as p:
-        run()
-    events = [event for event in p.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+        both_passes(outer_linear, make(DEEP, torch.float32, device))
 
 
 @pytest.mark.parametrize(
@@ -36,9 +31,9 @@ def test_neither_pass_exceeds_the_budget(sizes, dtype, budget, operands, device)
     inputs = make(sizes, dtype, device)[:operands]
     out = outer_linear(*inputs, memory_budget=budget)
     grad = torch.randn_like(out)
-    assert peak_bytes(lambda: outer_linear(*inputs, memory_budget=budget), device) <= out.nbytes + budget
+    assert peak_bytes(lambda: outer_linear(*inputs, memory_budget=budget), out.device) <= out.nbytes + budget
     leaves = inputs[:3] + inputs[4:]
-    peak = peak_bytes(lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True), device)
+    peak = peak_bytes(lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True), out.device)
     assert peak <= sum(x.nbytes for x in leaves) + budget
 
 
@@ -48,7 +43,7 @@ def test_training_memory_has_no_term_for_the_outer_product(m, device):
     inputs = make((1, n, n, m, c, c, 16 if m == 2 else 64), torch.float32, device)[:4]
     out = outer_linear(*inputs)
     held = out.nbytes + sum(x.nbytes for x in inputs)
-    peak = peak_bytes(lambda: torch.autograd.grad(outer_linear(*inputs).sum(), inputs), device)
+    peak = peak_bytes(lambda: torch.autograd.grad(outer_linear(*inputs).sum(), inputs), out.device)
     assert peak - held <= (256 if device == "cuda" else 48) * MIB < n * n * c * c * 4 / 4
 
 
@@ -66,4 +61,7 @@ def test_batch_axes_that_do_not_merge_are_not_copied(device):
     weight, budget = torch.randn(4, 256, device=device), 2**18
     out = outer_linear(a, b, weight)
     assert 3 * a.nbytes > budget
-    assert peak_bytes(lambda: outer_linear(a, b, weight, memory_budget=budget), device) <= out.nbytes + budget
+    assert (
+        peak_bytes(lambda: outer_linear(a, b, weight, memory_budget=budget), out.device)
+        <= out.nbytes + budget
+    )

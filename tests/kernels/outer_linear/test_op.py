@@ -8,6 +8,7 @@ from fxfuse.kernels.outer_linear.design import Order, choose_design
 from fxfuse.kernels.outer_linear.op import outer_linear
 from fxfuse.kernels.outer_linear.reference import outer_linear_reference
 from tests.accuracy import assert_as_accurate_as_eager
+from tests.kernels.helpers import each_path, needs_gpu
 from tests.kernels.outer_linear.cases import (
     DEEP,
     HALVES,
@@ -16,7 +17,6 @@ from tests.kernels.outer_linear.cases import (
     assert_close_to,
     assert_matches_reference,
     both_passes,
-    each_path,
     each_shape,
     least_budget,
     make,
@@ -183,7 +183,7 @@ def test_gradients_repeat_bit_for_bit(sizes, device):
     assert all(map(torch.equal, first, second))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 @pytest.mark.parametrize("m", [4, 128, 256])
 def test_a_result_past_two_to_the_31_elements(m):
     a, b, weight = make((1, 4224, 4096, m, 32, 32, 128), torch.bfloat16, "cuda")[:3]

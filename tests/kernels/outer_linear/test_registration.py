@@ -7,10 +7,10 @@ from torch.autograd import forward_ad
 
 from fxfuse.kernels.outer_linear.design import MIB
 from fxfuse.kernels.outer_linear.op import outer_linear
+from tests.kernels.helpers import each_path
 from tests.kernels.outer_linear.cases import (
     DEEP,
     both_passes,
-    each_path,
     make,
 )
 

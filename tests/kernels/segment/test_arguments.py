@@ -9,6 +9,7 @@ import torch
 
 from fxfuse.kernels.segment import offsets
 from fxfuse.kernels.segment.op import segment_mul, segment_mul_
+from tests.kernels.helpers import each_path, needs_gpu
 
 BAD_PARTITIONS = [
     ({"lengths": [4, -1, 3]}, r"lengths\[1\] is -1"),
@@ -45,7 +46,7 @@ def test_integers_stay_exact():
     assert out.tolist() == [3 * 2**40 + 3, 15]
 
 
-@pytest.mark.parametrize("kernels", ["torch", "triton"])
+@each_path
 @pytest.mark.parametrize(
     ("bounds", "message"),
     [
@@ -79,7 +80,7 @@ def test_check_on_the_device_gives_offsets(values, are_lengths, triton, device):
     assert found.dtype == torch.int64 and found.tolist() == [0, 4, 4, 6]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 def test_bad_lengths_on_a_gpu_fail_by_an_assert():
     script = """
 import torch

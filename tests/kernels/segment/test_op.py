@@ -6,6 +6,7 @@ import torch
 from fxfuse.kernels.segment import blocked, tiled
 from fxfuse.kernels.segment.op import scale_segments, segment_mul, segment_mul_
 from tests.accuracy import assert_as_accurate_as_eager
+from tests.kernels.helpers import with_gradients
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 LENGTHS = [0, 3, 0, 0, 21, 1, 1, 1, 2, 11, 0]
@@ -33,12 +34,6 @@ def repeated(weights, lengths, packed, dim=0):
     return weights.repeat_interleave(torch.as_tensor(lengths, device=weights.device), dim)
 
 
-def with_gradients(function, packed, weights, seed):
-    leaves = [packed.detach().requires_grad_(), weights.detach().requires_grad_()]
-    out = function(*leaves)
-    return out.detach(), *torch.autograd.grad(out, leaves, seed.to(out.dtype))
-
-
 def assert_matches_eager(packed, weights, lengths, kernels, dim=0, seed=None, divide=False):
     def ours(x, w):
         return scale_segments(x, w, lengths=lengths, dim=dim, kernels=kernels, divide=divide)
@@ -47,7 +42,7 @@ def assert_matches_eager(packed, weights, lengths, kernels, dim=0, seed=None, di
         return (torch.div if divide else torch.mul)(x, repeated(w, lengths, x, dim))
 
     seed = torch.randn(packed.shape, device=packed.device) if seed is None else seed
-    got, want = (with_gradients(function, packed, weights, seed) for function in (ours, eager))
+    got, want = (with_gradients(function, (packed, weights), seed) for function in (ours, eager))
     torch.testing.assert_close(got[0], want[0], rtol=0, atol=0)
     torch.testing.assert_close(got[1:], want[1:])
 
@@ -135,7 +130,7 @@ def test_nan_stays_in_its_segment(kernels, device, small_blocks):
 def test_empty_tensors(shape, lengths, kernels, device):
     packed, weights = torch.randn(shape, device=device), torch.randn(len(lengths), device=device)
     out, grad_packed, grad_weights = with_gradients(
-        lambda x, w: segment_mul(x, w, lengths=lengths, kernels=kernels), packed, weights, packed
+        lambda x, w: segment_mul(x, w, lengths=lengths, kernels=kernels), (packed, weights), packed
     )
     assert out.shape == grad_packed.shape == shape
     assert torch.equal(grad_weights, torch.zeros_like(weights))
@@ -153,10 +148,10 @@ def test_accuracy(dtype, kernels, device):
         return x * repeated(w, lengths, x)
 
     got = with_gradients(
-        lambda x, w: segment_mul(x, w, lengths=lengths, kernels=kernels), packed, weights, seed
+        lambda x, w: segment_mul(x, w, lengths=lengths, kernels=kernels), (packed, weights), seed
     )
-    exact = with_gradients(eager, packed.double(), weights.double(), seed)
-    for results in zip(got, with_gradients(eager, packed, weights, seed), exact):
+    exact = with_gradients(eager, (packed.double(), weights.double()), seed)
+    for results in zip(got, with_gradients(eager, (packed, weights), seed), exact):
         assert_as_accurate_as_eager(*results)
 
 
@@ -172,7 +167,7 @@ def test_gradient_is_the_same_on_every_run(kernels, device):
     packed, weights = torch.randn(sum(lengths), device=device), torch.randn(3, device=device)
     first, second = (
         with_gradients(
-            lambda x, w: segment_mul(x, w, lengths=lengths, kernels=kernels), packed, weights, packed
+            lambda x, w: segment_mul(x, w, lengths=lengths, kernels=kernels), (packed, weights), packed
         )
         for _ in range(2)
     )

@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 from fxfuse.kernels.segment import registration
 from fxfuse.kernels.segment.op import scale_segments, segment_mul, segment_mul_
 from tests.kernels.ahead_of_time import compile_launches
+from tests.kernels.helpers import each_path, largest_allocation
 
 LENGTHS = [2, 0, 3]
 
@@ -34,7 +35,7 @@ def test_first_and_second_derivatives(dtypes, divide):
 
 
 @pytest.mark.parametrize("needs", [(True, True), (True, False), (False, True)])
-@pytest.mark.parametrize("kernels", ["torch", "triton"])
+@each_path
 def test_in_place_gradients(needs, kernels, device):
     packed = torch.randn(4, 2, device=device, requires_grad=needs[0])
     weights = torch.randn(2, device=device, requires_grad=needs[1])
@@ -62,9 +63,8 @@ def test_in_place_invalidates_a_saved_tensor():
 
 def test_in_place_holds_no_scratch():
     packed, weights = torch.ones(2**22), torch.ones(2**12)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
-        segment_mul_(packed, weights, lengths=torch.full((2**12,), 2**10))
-    assert max(event.self_cpu_memory_usage for event in run.events()) <= packed.nbytes / 4
+    lengths = torch.full((2**12,), 2**10)
+    assert largest_allocation(lambda: segment_mul_(packed, weights, lengths=lengths)) <= packed.nbytes / 4
 
 
 def test_forward_mode_is_refused():
