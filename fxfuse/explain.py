@@ -24,4 +24,4 @@ def explain(
         raise TypeError(
             f"kwargs must be a dict, not {type(kwargs).__name__}: put all positional inputs in one tuple"
         )
-    return trace(unoptimized(model), as_arguments(args), kwargs or {}, *parse_options(options))
+    return trace(unoptimized(model), as_arguments(args), dict(kwargs or {}), *parse_options(options))

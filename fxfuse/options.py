@@ -19,6 +19,7 @@ KINDS = ("rel_pos", "window_attention", "band", "outer_linear", "segment", "cont
 LOWERINGS = ("inductor", "eager")
 TARGETS = ("cpu", "sm_80", "sm_90")
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+MOST_NAMES_LISTED = 12  # the last ones, since a module's own names follow those that it imports
 BYTES_PER_UNIT = {
     "": 1, "b": 1,
     "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40,
@@ -68,8 +69,10 @@ def as_arguments(args: Any) -> tuple[Any, ...]:
 
 def suggestion(typed: str, known: Collection[str]) -> str:
     """The end of a message about a name that is not known."""
-    close = difflib.get_close_matches(typed.lower(), known, n=1, cutoff=0.75)
-    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+    by_lower_case = {name.lower(): name for name in known}
+    if close := difflib.get_close_matches(typed.lower(), by_lower_case, n=1, cutoff=0.75):
+        return f"did you mean {by_lower_case[close[0]]!r}?"
+    return f"choose from {', '.join(list(known)[-MOST_NAMES_LISTED:])}"
 
 
 def _parse_flag(name: str, value: Any) -> bool:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import sys
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from rich.text import Text
 from torch import Tensor, nn
-from torch.fx import GraphModule
 
+from fxfuse.capture.snapshot import Snapshot
 from fxfuse.capture.trace import trace
 from fxfuse.cli.inputs import make_inputs
 from fxfuse.cli.models import Example, load_example
+from fxfuse.cli.output import tell
 from fxfuse.internals.fakes import tree_map_only
 from fxfuse.measure.compare import compare, three_ways
 from fxfuse.measure.meters import describe_machine
@@ -26,7 +27,7 @@ from fxfuse.render.dot import draw_dot
 from fxfuse.render.measurements import measurements_text
 from fxfuse.render.svg import draw_svg
 from fxfuse.render.text import graphs_code, graphs_text, report_text
-from fxfuse.render.words import dtype_name, place
+from fxfuse.render.words import counted, dtype_name, place
 
 DUMP_FORMATS: dict[str, Callable[[Analysis], Text | str]] = {
     "text": lambda analysis: (
@@ -50,7 +51,7 @@ def dump(flags: Namespace) -> Text | str:
         report = trace(example.model, args, kwargs, options, for_torch, flags.after)
     if stop := report.stopped_at:
         where = place(stop.file, stop.line)
-        _tell(f"stopped at {where}, which needs the values of a tensor; --run goes on with real tensors")
+        tell(f"stopped at {where}, which needs the values of a tensor; --run goes on with real tensors")
     return DUMP_FORMATS[flags.format](report)
 
 
@@ -66,7 +67,7 @@ def bench(flags: Namespace) -> Text | str:
         backward=flags.backward,
         parameters=_parameters(example.model),
         rounds=flags.rounds,
-        progress=_tell,
+        progress=tell,
     )
     machine = describe_machine(flags.device)
     if flags.format == "json":
@@ -74,34 +75,46 @@ def bench(flags: Namespace) -> Text | str:
     return measurements_text(measurements, machine)
 
 
-def _tell(message: str) -> None:
-    print(f"fxfuse: {message}", file=sys.stderr, flush=True)
-
-
 def _options(flags: Namespace) -> dict[str, Any]:
     given = {name: value for name, value in vars(flags).items() if name in OPTION_NAMES and value is not None}
     return given | {"disable": ",".join(flags.disable)}
 
 
+def _modules(model: Any) -> nn.Module:
+    """The model, or the modules that a function or a method reaches."""
+    if isinstance(model, nn.Module):
+        return model
+    with Snapshot(model) as reached:
+        return nn.ModuleList(reached.modules)
+
+
 def _parameters(model: Any) -> list[Tensor]:
-    return list(model.parameters()) if isinstance(model, nn.Module) else []
+    return list(_modules(model).parameters())
 
 
 def _prepare(flags: Namespace, model_device: torch.device | None, input_device: torch.device) -> Example:
     """The model and its inputs, cast and moved as the flags ask."""
     torch.manual_seed(0)
     example = load_example(flags.model)
-    if isinstance(example.model, nn.Module):
-        example.model.to(model_device)
-        if flags.dtype:
-            example.model.to(flags.dtype)
-        if not flags.backward and not isinstance(example.model, GraphModule):  # an exported one refuses
-            example.model.eval()
     if flags.input:
-        example.args, example.kwargs = make_inputs(flags.input, input_device)
-        _check_dtypes(example)
+        args, kwargs = make_inputs(flags.input, input_device)
+        if example.is_exported:
+            _check_like_exported(example, args, kwargs)
+        example.args, example.kwargs = args, kwargs
     elif not example.args and not example.kwargs:
         raise ValueError(f'{flags.model} comes with no inputs: give each as --input "fp32[8,128]"')
+    modules = _modules(example.model)
+    tensors = tensors_in((example.args, example.kwargs, list(modules.parameters())))
+    if input_device.type != "meta" and any(x.is_meta for x in tensors):
+        raise ValueError(f"{flags.model} is on the meta device and cannot run: use dump, without --run")
+    modules.to(model_device)
+    if flags.dtype:
+        modules.to(flags.dtype)
+    if not flags.backward:
+        with suppress(NotImplementedError):  # an exported program keeps the mode that it was exported in
+            modules.eval()
+    if flags.input:
+        _check_dtypes(example)
 
     def converted(x: Tensor) -> Tensor:
         is_cast = flags.dtype and x.is_floating_point() and not flags.input
@@ -109,6 +122,15 @@ def _prepare(flags: Namespace, model_device: torch.device | None, input_device: 
 
     example.args, example.kwargs = tree_map_only(Tensor, converted, (example.args, example.kwargs))
     return example
+
+
+def _check_like_exported(example: Example, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    is_known = example.args or example.kwargs
+    if is_known and (len(args), kwargs.keys()) != (len(example.args), example.kwargs.keys()):
+        wanted = ", ".join(
+            [counted(len(example.args), "positional input"), *(f"{x}=" for x in example.kwargs)]
+        )
+        raise ValueError(f"the program was exported with {wanted}: give the same, or leave out --input")
 
 
 def _check_dtypes(example: Example) -> None:

@@ -10,41 +10,43 @@ import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
-from pathlib import Path
 
-from rich.console import Console
 from rich.text import Text
 
 from fxfuse.capture.breaks import users_line
 from fxfuse.cli.flags import UsageError, parse_flags
+from fxfuse.cli.output import check_spares, imported_files, tell, write
 from fxfuse.internals.observers import cause_of
-from fxfuse.render.words import place, printable
+from fxfuse.render.words import place
 
 
 def main(argv: list[str] | None = None) -> int:
     try:
         flags = parse_flags(argv)
-        _check_output(flags)
     except UsageError as error:
         return _fail(str(error), status=2)
     try:
         with nullcontext() if flags.traceback else _quiet_torch():
-            with redirect_stdout(sys.stderr):  # what a model prints must not end up inside JSON or SVG
-                result = flags.execute(flags)
-            _write(result, flags.output)
+            result = _execute(flags)
+        check_spares(flags.output, imported_files())
+        write(result, flags.output)
     except KeyboardInterrupt:
         return _fail("interrupted", status=130)
-    except (Exception, SystemExit) as error:
+    except Exception as error:
         if flags.traceback:
             raise
         return _fail(_in_one_line(error), status=1)
     return 0
 
 
-def _check_output(flags: Namespace) -> None:
-    sources = [Path(name.strip()).expanduser() for name in (flags.model, flags.model.rpartition(":")[0])]
-    if flags.output and flags.output.resolve() in map(Path.resolve, sources):
-        raise UsageError(f"-o {flags.output} would overwrite the model")
+def _execute(flags: Namespace) -> Text | str:
+    try:
+        with redirect_stdout(sys.stderr):  # what a model prints must not end up inside JSON or SVG
+            return flags.execute(flags)
+    except SystemExit as stop:
+        advice = "if its file is a script, put that under if __name__ == '__main__'"
+        reason = stop.code if isinstance(stop.code, str) else advice
+        raise ValueError(f"the model's code exits: {reason}").with_traceback(stop.__traceback__) from None
 
 
 @contextmanager
@@ -59,20 +61,11 @@ def _quiet_torch() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _write(result: Text | str, output: Path | None) -> None:
-    if output:
-        output.write_text(f"{result}\n", encoding="utf-8")
-    else:
-        Console(soft_wrap=True).print(Text(result) if isinstance(result, str) else result)
-
-
 def _in_one_line(error: BaseException) -> str:
     kind, message, traced = cause_of(error)
     where = place(*users_line([x for x in traced if x.filename[0] != "<"])) or _users_place(error)
-    if isinstance(error, SystemExit):
-        message = "the model's file exits when imported; put its script under if __name__ == '__main__'"
-    elif where or not isinstance(error, ValueError):
-        message = f"{kind}: {message}"
+    if where or not isinstance(error, ValueError):
+        message = f"{kind}: {message}" if message else kind
     if kind == "RuntimeError" and re.search("dtype|scalar type|type mismatch", message, re.IGNORECASE):
         message += "; the dtypes of --input must suit the model, which --dtype casts"
     return f"{where}: {message}" if where else message
@@ -89,5 +82,5 @@ def _users_place(error: BaseException) -> str:
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"fxfuse: error: {printable(' '.join(message.split()))}", file=sys.stderr)
+    tell(f"error: {message}")
     return status

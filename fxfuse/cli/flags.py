@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Callable, Collection
 from importlib import metadata
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
 from fxfuse.cli import commands
 from fxfuse.cli.inputs import parse_input, parse_model_dtype
-from fxfuse.cli.models import FORMS
+from fxfuse.cli.models import FORMS, split_reference
+from fxfuse.cli.output import check_spares, format_for, parse_output
 from fxfuse.kernels.checks import parse_choice
 from fxfuse.kernels.dispatch import KERNEL_CHOICES
 from fxfuse.measure.meters import default_device
 from fxfuse.options import KINDS, LOWERINGS, MODES, TARGETS
 from fxfuse.passes.pipeline import PASS_NAMES
-
-FORMAT_OF_SUFFIX = {".py": "code", ".json": "json", ".dot": "dot", ".gv": "dot", ".svg": "svg"}
 
 
 class UsageError(ValueError):
@@ -76,9 +75,20 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
     bench.add_choice("--lower", LOWERINGS, "what runs the rewritten graph (default: inductor)")
     bench.add_choice("--mode", MODES, "as for torch.compile")
 
-    flags = parser.parse_args(argv)
-    by_suffix = FORMAT_OF_SUFFIX.get(flags.output.suffix.lower()) if flags.output else None
-    flags.format = flags.format or (by_suffix if by_suffix in flags.formats else "text")
+    flags, extra = parser.parse_known_args(argv)
+    command = subparsers.choices[flags.command]
+    if extra and extra[0].startswith("-"):
+        command.error(f"unknown flag {extra[0]}")
+    if extra:
+        command.error(
+            f"{extra[0]!r} belongs to no flag: give the model as one word, "
+            "repeat a flag for each value, and quote what has spaces"
+        )
+    try:
+        check_spares(flags.output, [os.path.expanduser(split_reference(flags.model)[0])])
+        flags.format = flags.format or format_for(flags.output, flags.formats)
+    except ValueError as error:
+        command.error(str(error))
     return flags
 
 
@@ -103,7 +113,7 @@ def _add_shared_flags(command: _Parser, formats: Collection[str]) -> None:
     add(
         "-o",
         "--output",
-        type=_checked(_parse_output),
+        type=_checked(parse_output),
         metavar="FILE",
         help="write here instead of to standard output",
     )
@@ -127,7 +137,7 @@ def _checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     def checked(text: str) -> Any:
         try:
             return parse(text)
-        except ValueError as error:
+        except (ValueError, OSError) as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
     return checked
@@ -141,14 +151,5 @@ def _parse_count(text: str) -> int:
 
 def _parse_device(text: str) -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    return torch.device(parse_choice("here it", text, ["cpu", *(["cuda"] if gpus else []), *gpus]))
-
-
-def _parse_output(text: str) -> Path | None:
-    """Checked now, so that a wrong path does not cost a whole run."""
-    path = Path(text).expanduser()
-    if path.is_dir():
-        raise ValueError(f"{text!r} is a folder")
-    if not path.parent.is_dir():
-        raise ValueError(f"there is no folder {str(path.parent)!r}")
-    return None if text == "-" else path
+    devices = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
+    return torch.device(parse_choice("on this machine it", text, devices))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,17 +12,19 @@ from typing import Any
 
 import torch
 
+from fxfuse.kernels import checks
 from fxfuse.options import suggestion
 
+# With torch's own names, but for the quantized ones, which need a scale.
 DTYPES = {
     "fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64,
     "f16": torch.float16, "f32": torch.float32, "f64": torch.float64,
     "i8": torch.int8, "i16": torch.int16, "i32": torch.int32, "i64": torch.int64, "u8": torch.uint8,
-    **{name: dtype for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)},
+    **{name: x for name, x in vars(torch).items() if isinstance(x, torch.dtype) and name[0] != "q"},
 }  # fmt: skip
 _COMMON_DTYPES = ("fp16", "bf16", "fp32", "fp64", "int32", "int64", "bool")
 _KEYWORD = re.compile(r"\s*(?:([^\W\d]\w*)\s*=)?(.*)", re.DOTALL)
-_TENSOR = re.compile(r"([\w.]+)\s*(?:\[(.*)\]|\((.*)\))")
+_TENSOR = re.compile(r"([\w.]+)\s*(?:\[([^]]*)\]|\(([^)]*)\))")
 
 
 @dataclass(frozen=True)
@@ -44,15 +47,17 @@ def parse_dtype(text: str) -> torch.dtype:
 
 def parse_model_dtype(text: str) -> torch.dtype:
     dtype = parse_dtype(text)
-    if not dtype.is_floating_point:
-        raise ValueError(f"a model's dtype must be floating point, such as bf16 or fp32, not {text!r}")
+    if dtype not in checks.DTYPES:
+        raise ValueError(f"a model's dtype must be floating point: fp16, bf16, fp32 or fp64, not {text!r}")
     return dtype
 
 
 def parse_input(text: str) -> tuple[str | None, Any]:
     """The keyword, if there is one, and a `TensorType` or a plain value."""
-    keyword, value = _KEYWORD.findall(text)[0]
-    return keyword or None, _parse_value(value.strip())
+    keyword, value = (part.strip() for part in _KEYWORD.findall(text)[0])
+    if keyword and value.isidentifier() and value.lower() not in ("true", "false", "none", *DTYPES):
+        return keyword, value  # the shell takes the quotes off mode='mean'
+    return keyword or None, _parse_value(value)
 
 
 def make_inputs(
@@ -71,14 +76,15 @@ def make_inputs(
 
 
 def _parse_value(text: str) -> Any:
-    if tensor := _TENSOR.fullmatch(text):
+    if tensor := _TENSOR.fullmatch(text.strip("'\"")):  # some shells leave the quotes on
         return TensorType(parse_dtype(tensor[1]), _parse_shape(tensor[2] or tensor[3] or ""))
-    with suppress(SyntaxError, ValueError):
+    with suppress(SyntaxError, TypeError, ValueError):
         value = ast.literal_eval(text.capitalize() if text.isalpha() else text)
         if value is None or isinstance(value, (int, float, str)):
             return value
     raise ValueError(
-        f'{text!r} is neither a tensor, written like "bf16[1,384,32]", nor a number, True, False or None'
+        f'{text!r} is neither a tensor, written like "bf16[1,384,32]", nor a number, True, False or None; '
+        "give each argument its own --input, in quotes"
     )
 
 
@@ -90,4 +96,6 @@ def _parse_shape(text: str) -> tuple[int, ...]:
             raise ValueError(
                 f"{size!r} in the shape [{text}] is not a size: each is a whole number, 0 or more"
             )
+    if math.prod(max(int(size), 1) for size in sizes) >= 2**63:
+        raise ValueError(f"the shape [{text}] has more elements than a tensor can")
     return tuple(map(int, sizes))

@@ -6,13 +6,15 @@ import importlib
 import importlib.machinery
 import importlib.util
 import inspect
+import itertools
+import os
 import sys
-import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from zipfile import BadZipFile
 
 import torch
 from torch import nn
@@ -30,16 +32,27 @@ class Example:
     model: Callable[..., Any]
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
+    is_exported: bool = False
+
+
+def split_reference(reference: str) -> tuple[str, str]:
+    """The file or module, and the name in it if there is one."""
+    where, colon, name = (part.strip() for part in reference.rpartition(":"))
+    if not colon or name.lower().endswith((".pt2", ".py")):  # a path may hold a colon
+        return reference.strip(), ""
+    return where.removesuffix(":"), name.removesuffix("()")
 
 
 def load_example(reference: str) -> Example:
-    reference = reference.strip()
-    if reference.lower().endswith(".pt2"):
-        return _load_exported(_existing_file(reference))
-    where, colon, name = (part.strip() for part in reference.rpartition(":"))
-    if not (where and colon and name):
+    where, name = split_reference(reference)
+    is_exported = where.lower().endswith(".pt2")
+    if is_exported and not name:
+        return _load_exported(_existing_file(where))
+    if is_exported or not (where and name) or where.lower().endswith(".ipynb"):
         raise ValueError(f"the model must be given as {FORMS}, not {reference!r}")
-    found = _attribute(_import(where), where, name.removesuffix("()"))
+    if "(" in name:
+        raise ValueError(f"{name!r} is a call: name a function that builds the model with no arguments")
+    found = _attribute(_import(where), where, name)
     example = _as_example(found() if _is_factory(found) else found)
     check_model(example.model)
     example.model = unoptimized(example.model)
@@ -47,17 +60,20 @@ def load_example(reference: str) -> Example:
 
 
 def _existing_file(name: str) -> Path:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if not path.is_file():
         raise ValueError(f"there is no file {name!r}")
     return path.resolve()
 
 
 def _load_exported(path: Path) -> Example:
-    if not zipfile.is_zipfile(path):
-        raise ValueError(f"{path.name!r} was not written by torch.export.save")
-    program = torch.export.load(path)
-    return Example(program.module(), *(program.example_inputs or ()))
+    try:
+        program = torch.export.load(path)
+    except (RuntimeError, BadZipFile) as error:
+        raise ValueError(
+            f"{path.name!r} was not written by torch.export.save, or this version of torch cannot read it"
+        ) from error
+    return Example(program.module(), *(program.example_inputs or ()), is_exported=True)
 
 
 def _import(where: str) -> ModuleType:
@@ -66,9 +82,16 @@ def _import(where: str) -> ModuleType:
     if not where.lower().endswith(".py") and all(part.isidentifier() for part in where.split(".")):
         return importlib.import_module(where)
     path = _existing_file(where)
+    if b"\0" in path.read_bytes():
+        raise ValueError(f"{where!r} is not Python source in UTF-8")
     sys.path.insert(0, str(path.parent))
+    packages = list(itertools.takewhile(_is_package, path.parents))
     # Dynamo finds a function's globals through sys.modules, where the file's own name may be taken.
-    name = f"_model_{len(sys.modules)}" if path.stem in sys.modules or "." in path.stem else path.stem
+    is_taken = packages or path.stem in sys.modules or "." in path.stem
+    name = f"_model_{len(sys.modules)}" if is_taken else path.stem
+    if packages:  # for its relative imports
+        sys.path.insert(1, str(packages[-1].parent))
+        name = ".".join([*(folder.name for folder in reversed(packages)), name])
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     spec: Any = importlib.util.spec_from_loader(name, loader)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -76,11 +99,19 @@ def _import(where: str) -> ModuleType:
     return module
 
 
+def _is_package(folder: Path) -> bool:
+    return folder.name.isidentifier() and (folder / "__init__.py").is_file()
+
+
 def _attribute(owner: Any, where: str, dotted_name: str) -> Any:
     for name in dotted_name.split("."):
         if not hasattr(owner, name):
-            known = [each for each, value in vars(owner).items() if callable(value) and each[0] != "_"]
-            raise ValueError(f"{where} has no {name!r}; {suggestion(name, known[-12:] or ['nothing'])}")
+            known = [
+                each
+                for each, value in getattr(owner, "__dict__", {}).items()
+                if callable(value) and each[0] != "_"
+            ]
+            raise ValueError(f"{where} has no {name!r}" + (f"; {suggestion(name, known)}" if known else ""))
         owner, where = getattr(owner, name), name
     return owner
 
@@ -102,10 +133,10 @@ def _is_factory(found: Any) -> bool:
 
 def _as_example(built: Any) -> Example:
     match built:
-        case (model, dict() as kwargs):
-            return Example(model, (), kwargs)
-        case (model, tuple() | list() as args, dict() as kwargs):
-            return Example(model, tuple(args), kwargs)
+        case (model, Mapping() as kwargs):
+            return Example(model, (), dict(kwargs))
+        case (model, tuple() | list() as args, Mapping() as kwargs):
+            return Example(model, tuple(args), dict(kwargs))
         case (model, tuple() | list() as args):
             return Example(model, tuple(args))
         case (model, *args):

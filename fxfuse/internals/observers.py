@@ -19,6 +19,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 _WRAPPED_ERROR = re.compile(r"with fake tensors: .*?: got (\w+)\(['\"](.*)['\"]\)")
+_END_OF_MESSAGE = re.compile(r"\n\n|\nException raised from ")  # the second starts a C++ stack
 Stack = Sequence[FrameSummary]
 
 
@@ -60,4 +61,4 @@ def cause_of(error: BaseException) -> tuple[str, str, Stack]:
     if wrapped := _WRAPPED_ERROR.search(str(error)):
         return wrapped[1], wrapped[2], stack
     inner = getattr(error, "inner_exception", error)
-    return type(inner).__name__, str(inner).strip().partition("\n\n")[0], stack
+    return type(inner).__name__, _END_OF_MESSAGE.split(str(inner).strip())[0], stack

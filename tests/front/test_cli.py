@@ -1,5 +1,7 @@
 import ast
+import errno
 import json
+import os
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -42,6 +44,19 @@ def broken():
 
 class Sized(Outer):
     def __init__(self, size): ...
+
+def tokenized():
+    return Outer(), __import__("collections").UserDict(zip("ab", outer_inputs()))
+
+def method():
+    return Outer().forward, outer_inputs()
+
+def on_meta():
+    with torch.device("meta"):
+        return with_inputs()
+
+def leaving():
+    raise SystemExit("no checkpoint")
 """
 SMALL = ["--input", "fp32[5,6,4]"] * 2
 HUGE = ["--input", "bf16[1,100000,128,32]"] * 2
@@ -85,6 +100,8 @@ def test_dump_shows_a_gpu_plan_at_a_size_that_would_not_fit(run):
         ["my_model:Outer", *SMALL],
         ["./my_model.py:with_inputs", "--dtype", "float64"],
         ["my_model.py:with_keywords", "--backward"],
+        ["my_model.py::tokenized"],
+        ["my_model.py:on_meta"],
         ["my_model.py:instance", "--input", "b=fp32[5,6,4]", "--input", "a=fp32[5,6,4]"],
     ],
 )
@@ -92,10 +109,27 @@ def test_every_way_to_name_a_model(run, model):
     assert kinds(run("dump", *model, "--force", "--format", "json")) == ["outer_linear"]
 
 
-def test_an_exported_program_brings_its_inputs_and_source_lines(run):
+def test_a_file_in_a_package_may_use_relative_imports(run):
+    package = Path("my models", "my_package")
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("from .model import with_inputs")
+    (package / "layers.py").write_text(MODEL_FILE, encoding="utf-8-sig")
+    (package / "model.py").write_text("from .layers import with_inputs")
+    assert kinds(run("dump", f"{package}/model.py:with_inputs", "--force", "--format", "json")) == [
+        "outer_linear"
+    ]
+
+
+def test_dtype_casts_the_module_behind_a_function(run):
+    assert "fp32" not in run("dump", "my_model.py:method", "--dtype", "fp64").out
+
+
+def test_an_exported_program_brings_its_inputs_and_source_lines(run, capsys):
     torch.export.save(torch.export.export(Outer(), outer_inputs()), "model.pt2")
     (rewrite,) = json.loads(run("dump", "model.pt2", "--force", "--format", "json").out)["rewrites"]
     assert rewrite["kind"] == "outer_linear" and rewrite["file"].endswith("models.py")
+    assert main(["dump", "model.pt2", *SMALL[:2]]) == 1
+    assert "exported with 2 positional inputs" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -113,6 +147,30 @@ def test_the_output_file_chooses_the_format(run, name, is_valid):
     assert is_valid(text) and "outer_linear" in text
 
 
+def test_an_existing_file_is_replaced_whole_or_not_at_all(run, monkeypatch):
+    plan, link = Path("plan.txt"), Path("link.txt")
+    plan.write_text("old")
+    plan.chmod(0o600)
+    link.symlink_to(plan)
+    run("dump", "my_model.py:with_inputs", "-o", "link.txt")
+    written, names = plan.read_text(), os.listdir()
+    assert "Graph 1" in written and link.is_symlink() and plan.stat().st_mode & 0o777 == 0o600
+
+    def on_a_full_disk(path, *_, **__):
+        path.write_bytes(b"")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_text", on_a_full_disk)
+    assert main(["dump", "my_model.py:with_inputs", "-o", "plan.txt"]) == 1
+    assert plan.read_text() == written and os.listdir() == names
+
+
+def test_control_characters_in_a_path_do_not_reach_the_terminal(run):
+    Path("odd\x1b[2J.py").write_text(MODEL_FILE)
+    captured = run("dump", "odd\x1b[2J.py:branching", *SMALL)
+    assert all("odd\\x1b[2J.py:19" in text and "\x1b" not in text for text in captured)
+
+
 @pytest.mark.parametrize(("last_pass", "is_fused"), [("band", False), ("outer_linear", True)])
 def test_after_shows_the_graph_as_one_pass_leaves_it(run, last_pass, is_fused):
     text = run("dump", "my_model.py:with_inputs", "--force", "--after", last_pass).out
@@ -128,7 +186,9 @@ def test_dump_stops_at_a_line_that_needs_values_unless_it_may_run(run):
     assert kinds(run(*words, "--run")) == ["outer_linear"]
 
 
-@pytest.mark.parametrize("typed", ["bf16[2,3]", " BFloat16 [ 2, 3, ] ", "torch.bfloat16(2, 3)", "bf16[2x3]"])
+@pytest.mark.parametrize(
+    "typed", ["bf16[2,3]", " BFloat16 [ 2, 3, ] ", "torch.bfloat16(2, 3)", "bf16[2x3]", "'bf16[2,3]'"]
+)
 def test_an_input_as_people_type_it(typed):
     assert parse_input(typed) == (None, TensorType(torch.bfloat16, (2, 3)))
 
@@ -136,6 +196,7 @@ def test_an_input_as_people_type_it(typed):
 def test_plain_values_and_scalar_tensors_as_inputs():
     assert parse_input("use_cache = false") == ("use_cache", False)
     assert parse_input("scale=fp32[]") == ("scale", TensorType(torch.float32, ()))
+    assert parse_input("mode=mean") == parse_input("mode='mean'") == ("mode", "mean")
     assert parse_input("0.5") == (None, 0.5)
 
 
@@ -147,6 +208,15 @@ def test_plain_values_and_scalar_tensors_as_inputs():
         (["missing.module:build"], "No module named 'missing'"),
         (["my_model.py"], "file.py:name"),
         (["my_model.py:biuld"], "did you mean 'build'"),
+        (["my_model.py:outer"], "did you mean 'Outer'"),
+        (["my_model.py:Outer(4)"], "is a call"),
+        (["my_model.py", "build"], "give the model as one word"),
+        (["~no_such_user/model.py:build"], "no file '~no_such_user/model.py'"),
+        (["utf16.py:build"], "UTF-8"),
+        (["weights.pt2"], "not written by torch.export.save"),
+        (["weights.pt2:model"], "file.pt2"),
+        (["my_model.py:leaving"], "no checkpoint"),
+        (["my_model.py:on_meta", "--run"], "meta device"),
         (["my_model.py:number"], "not int"),
         (["my_model.py:Sized"], "Sized needs arguments"),
         (["my_model.py:broken"], "my_model.py:26: KeyError: 'key'"),
@@ -158,6 +228,9 @@ def test_plain_values_and_scalar_tensors_as_inputs():
         (["my_model.py:build", "--input", "1,384"], 'like "bf16[1,384,32]"'),
         (["my_model.py:build", "--input", "fp32[2,-1]"], "'-1' in the shape"),
         (["my_model.py:build", "--input", "bf61[2]"], "unknown dtype 'bf61'"),
+        (["my_model.py:build", "--input", "fp32[2] fp32[2]"], "its own --input"),
+        (["my_model.py:build", "--input", "fp32[2,", "3]"], "in quotes"),
+        (["my_model.py:build", "--input", f"fp32[{2**64}]"], "more elements than a tensor can"),
         (["my_model.py:build", "--dtype", "int8"], "floating point"),
         (["my_model.py:build", "--target", "tpu"], "cpu, sm_80, sm_90"),
         (["my_model.py:build", "--after", "nothing"], "outer_linear"),
@@ -165,10 +238,16 @@ def test_plain_values_and_scalar_tensors_as_inputs():
         (["my_model.py:build", "--colour"], "--colour"),
         (["my_model.py:build", "-o", "missing/plan.svg"], "no folder 'missing'"),
         (["my_model.py:build", "-o", "./my_model.py"], "overwrite the model"),
+        (["my_model:with_inputs", "-o", "my_model.py"], "overwrite the model"),
+        (["my_model.py:build", "-o", "plans/"], "names a folder"),
+        (["my_model.py:build", "-o", "x" * 300], "too long"),
+        (["my_model.py:build", "-o", "plan.png"], "cannot write a .png file"),
         (["my_model.py:with_inputs", "--force", "--memory-budget", "1B", "-o", "plan.txt"], "memory_budget"),
     ],
 )
 def test_a_mistake_gives_one_line_that_names_the_cause(capsys, words, cause):
+    Path("utf16.py").write_text(MODEL_FILE, encoding="utf-16")
+    torch.save({}, "weights.pt2")
     assert main(["dump", *words]) != 0
     captured = capsys.readouterr()
     (line,) = captured.err.removeprefix("loading\n").splitlines()
