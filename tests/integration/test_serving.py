@@ -74,7 +74,7 @@ class RepeatingOpsOnMeta(TorchDispatchMode):
 
 
 def test_no_op_waits_for_the_device(model, kind):
-    """CUDA graphs need this. tests/test_on_gpu.py replays real ones."""
+    """CUDA graphs need this. tests/gpu/ replays real ones."""
     x = tokens(40)
     budget = {"memory_budget": 4096} if kind == "contraction" else {}
     graph = fxfuse.rewrite(torch.export.export(model, (x,)).module(), (x,), force=True, **budget)
