@@ -24,6 +24,8 @@ from fxfuse.passes.site import Decline, Proposal, Rule, Site, Sweep
 from fxfuse.passes.source import source_of
 
 _PINNED = "the proof holds for these sizes only, so other sizes compile again"
+_SHARES_MEMORY = "the result shares memory with a tensor that is used later"
+_KEEPS_GRADIENT = "the result lies in a tensor that was made with gradients enabled, and they are off here"
 
 
 class Driver:
@@ -84,7 +86,7 @@ class Driver:
         try:
             proposal = rule(site)
             if proposal and not proposal.writes and not site.can_replace():
-                raise Decline("the result shares memory with a tensor that is used later", proposal.op)
+                raise Decline(_KEEPS_GRADIENT if site.keeps_gradient() else _SHARES_MEMORY, proposal.op)
         except Decline as decline:
             where = source_of(decline.op.node if decline.op else site.node)
             findings.declined.append(Declined(kind, *where, decline.reason))

@@ -88,7 +88,13 @@ class Site:
         self.reader = Reader(self.mode, self.facts, self.value)
 
     def can_replace(self) -> bool:
-        return self.sweep.editor.can_replace(self.value, self.node)
+        return not self.keeps_gradient() and self.sweep.editor.can_replace(self.value, self.node)
+
+    def keeps_gradient(self) -> bool:
+        """Whether the value may have one that new code here would lose, as after a write under `no_grad`."""
+        storage, now = self.value.storage, self.flow.times[self.node].start
+        earlier = (storage.values[0].op, *(write for write in storage.writes if write.time < now))
+        return not self.mode.grad and any(op and op.mode.grad for op in earlier)
 
     def count(self, axes: Iterable[Axis]) -> int:
         """How many points the axes span in the example."""

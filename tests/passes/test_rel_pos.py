@@ -210,3 +210,14 @@ def test_without_force_only_large_grids_gain():
     assert "no clear gain" in rewritten_like_eager(original, *inputs(), force=False).reasons(KIND)
     large = inputs(grids=(24, 24, 24, 24))
     assert rewritten_like_eager(original, *large, force=False, gradients=False).kinds == [KIND]
+
+
+def test_a_term_added_under_no_grad_keeps_the_scores_gradient():
+    def function(q, k, v, *tables):
+        rows, columns = terms(q, *tables)
+        scores = (q @ k.mT).view(-1, QH, QW, KH, KW) + rows[..., None]
+        with torch.no_grad():
+            scores += columns[..., None, :]
+        return scores
+
+    assert KIND not in rewritten_like_eager(function, *inputs()).kinds
