@@ -173,3 +173,12 @@ def test_one_graph_serves_many_lengths(spelling):
         inputs = pair(length) if spelling in MASKED else weights_and_values(length)
         assert_like_eager(spelling, rewritten, *inputs, gradients=False)
     assert rewritten.kinds == ["band", "band"]
+
+
+@pytest.mark.parametrize("weight_of", [lambda count: 1 / count, lambda count: 10 // count])
+def test_no_position_off_the_ends_is_divided_by(weight_of):
+    def function(x, y):
+        scores = x @ y.mT * weight_of(torch.arange(y.shape[1]) + 1) * x[..., :1]
+        return scores.tril(1).triu(-2) @ y
+
+    assert rewritten_like_eager(function, *pair()).kinds == ["band"]

@@ -139,10 +139,10 @@ def full_with_a_bias(x, y):
 
 SPELLINGS = [
     loop_of_slices, loop_filled_and_scaled, loop_of_rolls, loop_over_padded, loop_of_joins, loop_into_buffer,
-    loop_aligned_with_the_keys, loop_copied_into_empty, stacked_windows, unfold_einsum, unfold_dilated_matmul, unfold_reflected,
-    unfold_padded_with_ones, unfold_wider_than_the_sequence, unfold_after_a_cache, strided, rows_clamped,
-    rows_wrapped, rows_times_mask, rows_of_listed_offsets, full_gathered, full_indexed_and_filled,
-    full_diagonals, full_skewed, loop_of_rolls_zeroed, patches, full_with_a_bias,
+    loop_aligned_with_the_keys, loop_copied_into_empty, stacked_windows, unfold_einsum, unfold_dilated_matmul,
+    unfold_reflected, unfold_padded_with_ones, unfold_wider_than_the_sequence, unfold_after_a_cache, strided,
+    rows_clamped, rows_wrapped, rows_times_mask, rows_of_listed_offsets, full_gathered,
+    full_indexed_and_filled, full_diagonals, full_skewed, loop_of_rolls_zeroed, patches, full_with_a_bias,
 ]  # fmt: skip
 
 
@@ -172,3 +172,11 @@ def test_separate_diagonals_need_no_full_product():
     rewritten = rewritten_like_eager(function, *pair())
     assert rewritten.kinds == ["band"] * 3
     assert rewritten.largest_tensor() < 13 * 13
+
+
+def test_a_learned_scale_gets_no_gradient_from_off_the_ends():
+    def function(x, y, scale):
+        scores = F.pad((x.abs() @ y.abs().mT).log() * scale, (3, 2))
+        return scores.gather(-1, (neighbours(x) + 3).expand(2, -1, -1))
+
+    assert rewritten_like_eager(function, *pair(), torch.tensor(0.7)).kinds == ["band"]

@@ -101,9 +101,16 @@ class Match:
         fill = 0 if keys.fill is None or (steps and not self.is_apply) else keys.fill
         op = band_apply if self.is_apply else band_scores
         out = op(x, y, offsets=keys.offsets, edge=keys.edge, fill=fill, kernels=self.site.options.kernels)
-        out = after_steps(emit, out, steps)
         if keys.fill not in (None, folded(0, steps)) and steps and not self.is_apply:
-            out = out.masked_fill(self._off_ends(out, y), keys.fill)
+            off_ends = self._off_ends(out, y)
+            for step in steps:
+                # An infinite stand-in, such as log(0), would give the step's tensor a NaN gradient.
+                if self.site.mode.grad and any(isinstance(x, Element) for x in step.operands):
+                    out = out.masked_fill(off_ends, 1)
+                out = after_steps(emit, out, (step,))
+            out = out.masked_fill(off_ends, keys.fill)
+        else:
+            out = after_steps(emit, out, steps)
         return emit.ungrouped(out, [*batch, rows, depth if self.is_apply else columns])
 
     def _off_ends(self, scores: torch.Tensor, keyed: torch.Tensor) -> torch.Tensor:

@@ -20,6 +20,7 @@ from fxfuse.passes.band.prover import never
 from fxfuse.passes.band.reading import Reading
 from fxfuse.passes.lift.assembly import choice
 from fxfuse.passes.lift.integers import condition_of
+from fxfuse.passes.lift.reader import producer
 from fxfuse.passes.site import Site
 
 Plan = Callable[[Grid], Any]  # gives a labeled tensor or a number
@@ -49,7 +50,10 @@ class Weights:
             return lambda grid: grid.condition(condition)
         unsure = [dim for dim, x in enumerate(element.index) if not x.within(element.value.shape[dim])]
         self._terms += 1
-        if (unsure or not element.is_plain) and depth and self._terms < _MOST_TERMS:
+        op = producer(element.value, element.time)
+        # Off the ends a position is clamped like any tensor, or it could be a zero that the code divides by.
+        opens = not (op and op.name == "arange") if unsure else not element.is_plain
+        if opens and depth and self._terms < _MOST_TERMS:
             if plan := self._opened(element, given, depth - 1):
                 return plan
             del self.values[known[0] :], self.inner[known[1] :]
