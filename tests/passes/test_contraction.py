@@ -235,3 +235,41 @@ def test_a_gated_layer_on_one_token_keeps_its_matrix_vector_products():
 
     shapes = [1, 4096], [11008, 4096], [11008, 4096], [4096, 11008]
     assert not fxfuse.explain(gated, [torch.empty(shape, device="meta") for shape in shapes]).rewrites
+
+
+def small_integers():
+    return [torch.randint(-9, 9, (N, D)) for _ in range(3)]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q, k, v: (q.float() @ k.float().T / 4).long() @ v,
+        lambda q, k, v: ((q * 0.3).long() @ k.T) @ v,
+        lambda q, k, v: ((q / 4) @ k.float().T).sum(1, dtype=torch.int64),
+    ],
+)
+def test_a_truncation_to_integers_stays(function):
+    rewritten_like_eager(function, *small_integers())
+
+
+def test_a_write_under_no_grad_keeps_the_gradient():
+    def function(q, k, v):
+        scores = (q @ k.T) @ v
+        with torch.no_grad():
+            scores *= 2
+        return scores
+
+    assert rewritten_like_eager(function, *thin()).kinds == ["contraction"]
+
+
+def test_an_ignored_addend_keeps_its_zero_gradient():
+    rewritten_like_eager(lambda q, k, v, w: torch.addmm(w, q @ k.T, v, beta=0), *thin(), thin()[0])
+
+
+def test_take_along_dim_wraps_negative_indices():
+    def function(q, table, at):
+        return torch.take_along_dim(table, at, 0) @ q.T
+
+    rewritten = rewritten_like_eager(function, *randn((2, D), (4, D)), torch.randint(-4, 4, (N, 1)))
+    assert rewritten.kinds == ["contraction"]

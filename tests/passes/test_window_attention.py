@@ -395,3 +395,10 @@ def test_a_mask_of_many_regions_is_declined_before_its_conditions_multiply():
         return (q @ k.mT + mask + mask).softmax(-1) @ v
 
     assert "too many regions" in rewritten_like_eager(swin, *qkv()).reasons(KIND)
+
+
+def test_weights_that_are_truncated_to_integers():
+    def function(q, k, v):
+        return weights_of(q, k, near(q, k)).long() @ (v * 9).long()
+
+    assert "fxfuse.window_attention" not in rewritten_like_eager(function, *qkv()).graphs[-1].code

@@ -85,7 +85,8 @@ def rounds_on_purpose(cast: Op) -> bool:
     dtype, source = cast.result.dtype, cast.first
     if holds(dtype, source.dtype) or cast.mode.autocast_dtype(source.fake.device) == dtype:
         return False
-    return not (source.dtype.is_floating_point and _made_from(dtype, source, cast.time, _DEPTH))
+    are_floats = dtype.is_floating_point and source.dtype.is_floating_point
+    return not (are_floats and _made_from(dtype, source, cast.time, _DEPTH))
 
 
 def _made_from(dtype: torch.dtype, value: Value, time: int, depth: int) -> bool:

@@ -54,6 +54,8 @@ def attention_at(site: Site, needs_values: bool = False) -> Attention | None:
     op = site.value.op
     if op is None or op not in site.ops or site.value.is_view or 0 in site.value.shape:
         return None
+    if not site.value.dtype.is_floating_point:
+        return None
     if op.name == SDPA:
         return _sdpa(site, op)
     if op.name in SOFTMAXES and not needs_values:

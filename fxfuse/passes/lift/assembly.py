@@ -100,8 +100,8 @@ def _gather(step: Step) -> Term | None:
     indices = step.op["indices" if broadcasts else "index"]
     if step.op["dim"] is None or step.op.args.get("sparse_grad") or not 0 < indices.ndim == step.source.ndim:
         return None
-    index = step.broadcast(step.source).index
-    return Gathered(step.source, replaced(index, step.dim(), step.broadcast(indices)), step.time)
+    index = replaced(step.broadcast(step.source).index, step.dim(), step.broadcast(indices))
+    return Gathered(step.source, index, step.time, wraps_negative=broadcasts)
 
 
 @lifts("index_select")

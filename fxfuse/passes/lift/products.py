@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
+import torch
+
 from fxfuse.internals.symbols import expression_of
 from fxfuse.ir.equation import parse_equation
 from fxfuse.ir.index import Index
@@ -63,8 +65,10 @@ def _fixed(step: Step) -> Term | None:
     if step.op.name == "vdot" and step.dtype.is_complex:
         return None
     term = scaled(step, _einsum(step, _EQUATIONS[step.op.name], first, second), step.op.args.get("alpha", 1))
-    if not addend or expression_of(step.op["beta"]) == 0:  # then even a NaN in the addend is ignored
+    if not addend:
         return term
+    if expression_of(step.op["beta"]) == 0:  # even a NaN in the addend is ignored, but it gets a gradient
+        return None if step.op.mode.grad and addend[0].fake.requires_grad else term
     return step.pointwise("add", term, scaled(step, step.broadcast(addend[0]), step.op["beta"]))
 
 
@@ -142,8 +146,8 @@ def _trace(step: Step) -> Term | None:
 @lifts("sum", "mean")
 def _reduce(step: Step) -> Term | None:
     source = step.source
-    if not source.ndim:
-        return None
+    if not source.ndim or torch.promote_types(source.dtype, step.dtype) != step.dtype:
+        return None  # a narrower `dtype=` rounds each element before the sum
     dims = sorted({dim % source.ndim for dim in step.op.args.get("dim") or range(source.ndim)})
     loops = {dim: Index.over(source.shape[dim]) for dim in dims}
     keeps = step.result.ndim == source.ndim

@@ -76,7 +76,8 @@ def listed_segments(
 
 def _scalar_dtype(dtype: torch.dtype) -> torch.dtype:
     """In which torch holds a number that scales a tensor of this dtype."""
-    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+    is_inexact = dtype.is_floating_point or dtype.is_complex
+    return torch.promote_types(dtype, torch.float32 if is_inexact else torch.int64)
 
 
 def _vector(numbers: list[Any], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -176,3 +176,10 @@ def moves_rows(x, w):
 )
 def test_other_loops_stay(function):
     assert not rewritten_like_eager(function, *inputs(), gradients=False).kinds
+
+
+def test_numbers_beyond_a_narrow_integer_dtype_wrap():
+    def function(x):
+        return torch.cat([piece * number for piece, number in zip(x.split(4), (200, 3, -300))])
+
+    assert rewritten_like_eager(function, torch.randint(-9, 9, (N, 4), dtype=torch.int8)).kinds == ["segment"]
