@@ -6,7 +6,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.fx import GraphModule
 
@@ -22,8 +22,11 @@ class Backend:
     """A backend with options: `torch.compile(model, backend=fxfuse.Backend(memory_budget="256MiB"))`."""
 
     __name__ = "fxfuse"  # in Dynamo's logs and errors
+    _used_cuda_graphs = False  # by any instance: they belong to the process
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, *graph_and_inputs: NoReturn, **options: Any) -> None:
+        if graph_and_inputs:
+            raise TypeError("Backend takes only named options: pass backend=fxfuse.Backend(), not the class")
         self._given = options
         self._options, for_torch = parse_options(options)
         if for_torch.dynamic is not None or for_torch.fullgraph:
@@ -32,7 +35,6 @@ class Backend:
                 "give them as arguments of torch.compile or fxfuse.optimize"
             )
         self._mode = for_torch.mode
-        self._used_cuda_graphs = False
 
     def __call__(
         self,
@@ -52,12 +54,13 @@ class Backend:
         if merged._options.lower == "eager" or forward_ad_is_active():  # Inductor would drop the tangents
             return gm.forward
         config = compiler.inductor_mode_config(merged._mode) | for_inductor
-        self._used_cuda_graphs |= bool(config.get("triton.cudagraphs"))
+        Backend._used_cuda_graphs |= bool(config.get("triton.cudagraphs"))
         return compiler.compile_with_inductor(gm, example_inputs, config, source_digest())
 
-    def reset(self) -> None:
+    @staticmethod
+    def reset() -> None:
         """Called by `torch.compiler.reset`."""
-        if self._used_cuda_graphs:
+        if Backend._used_cuda_graphs:
             compiler.reset_cuda_graphs()
 
     def __repr__(self) -> str:

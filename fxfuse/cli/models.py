@@ -73,7 +73,8 @@ def _load_exported(path: Path) -> Example:
         raise ValueError(
             f"{path.name!r} was not written by torch.export.save, or this version of torch cannot read it"
         ) from error
-    return Example(program.module(), *(program.example_inputs or ()), is_exported=True)
+    args, kwargs = program.example_inputs or ((), {})
+    return Example(program.module(), args, kwargs, is_exported=True)
 
 
 def _import(where: str) -> ModuleType:

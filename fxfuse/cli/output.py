@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import shutil
 import sys
@@ -56,11 +57,19 @@ def imported_files() -> list[str]:
 
 def write(result: Text | str, output: Path | None) -> None:
     if output is None:
-        Console(soft_wrap=True).print(Text(result) if isinstance(result, str) else result)
+        _print(result)
     elif output.is_file() and os.access(output.resolve().parent, os.W_OK):
         _replace(output.resolve(), f"{result}\n")
     else:
         output.write_text(f"{result}\n", encoding="utf-8")
+
+
+def _print(result: Text | str) -> None:
+    """Text is for the terminal, whatever that can show. The other formats are files, in UTF-8."""
+    is_text = isinstance(result, Text)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=None if is_text else "utf-8", errors="backslashreplace")
+    Console(soft_wrap=True).print(Text(result) if isinstance(result, str) else result)
 
 
 def _replace(path: Path, text: str) -> None:

@@ -141,6 +141,10 @@ def unwrapped_by_dynamo(*kinds: type[Exception]) -> Iterator[None]:
         yield
     except kinds as error:
         kind, args = type(error), error.args
-        namespace = {"__module__": kind.__module__, "__reduce__": lambda _: (kind, args)}
+        namespace = {
+            "__module__": kind.__module__,
+            "__reduce__": lambda _: (kind, args),
+            "__str__": lambda _: str(kind(*args)),  # Dynamo appends advice on reporting a bug in torch
+        }
         passing = type(kind.__name__, (ShortenTraceback, kind), namespace)
         raise passing(*args, first_useful_frame=None).with_traceback(error.__traceback__) from None

@@ -36,7 +36,7 @@ def test_inductor_gets_its_own_modes_and_options(how, expected, monkeypatch):
 
 
 def test_a_bad_option_of_torch_compile_keeps_its_class_and_message():
-    with pytest.raises(TypeError, match="unknown option 'froce'; did you mean 'force'"):
+    with pytest.raises(TypeError, match=r"unknown option 'froce'; did you mean 'force'\?$"):
         torch.compile(nn.ReLU(), backend="fxfuse", options={"froce": True})(torch.ones(2))
 
 
@@ -90,3 +90,9 @@ def test_ddp_splits_the_graph_only_after_the_rewrites(process_group, compiled_gr
     assert compiled_graphs == [["outer_linear"] * 2]
     assert len(pieces) > 1
     assert_close([x.grad for x in model.parameters()], list(expected))
+
+
+def test_the_class_in_place_of_an_instance_is_named_and_does_no_lasting_harm():
+    with pytest.raises(RuntimeError, match=r"pass backend=fxfuse.Backend\(\)"):
+        torch.compile(torch.sin, backend=fxfuse.Backend)(torch.ones(2))
+    torch.compiler.reset()

@@ -1,5 +1,6 @@
 import ast
 import errno
+import io
 import json
 import os
 import sys
@@ -169,6 +170,14 @@ def test_control_characters_in_a_path_do_not_reach_the_terminal(run):
     Path("odd\x1b[2J.py").write_text(MODEL_FILE)
     captured = run("dump", "odd\x1b[2J.py:branching", *SMALL)
     assert all("odd\\x1b[2J.py:19" in text and "\x1b" not in text for text in captured)
+
+
+@pytest.mark.parametrize(("form", "shown"), [("text", r"gr\xf6\xdfe.py"), ("svg", "größe.py")])
+def test_standard_output_need_not_be_utf_8(monkeypatch, form, shown):
+    Path("größe.py").write_text(MODEL_FILE)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), encoding="ascii"))
+    assert main(["dump", "größe.py:product", "-i", "fp32[2]", "-i", "fp32[2]", "--format", form]) == 0
+    assert shown in written.getvalue().decode()
 
 
 @pytest.mark.parametrize(("last_pass", "is_fused"), [("band", False), ("outer_linear", True)])

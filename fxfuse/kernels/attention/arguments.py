@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from fxfuse.kernels.checks import DTYPES as DTYPES
 
 
 def check_scale(op: str, scale: float | None) -> None:
-    if scale is not None and not isinstance(scale, (int, float, torch.SymInt, torch.SymFloat)):
+    if scale is not None and not isinstance(scale, (Real, torch.SymInt, torch.SymFloat)):
         raise TypeError(f"{op}: scale must be a number or None, not {type(scale).__name__}")
 
 

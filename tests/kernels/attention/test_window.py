@@ -1,6 +1,7 @@
 import functools
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -244,3 +245,12 @@ def test_triton_says_why_it_cannot_run(device):
     q = torch.ones(4, 300, device=device)
     with pytest.raises(RuntimeError, match="size 300 is larger than 256"):
         window_attention(q, q, q, 1, 1, kernels="triton")
+
+
+def test_other_spellings_give_the_same():
+    x = torch.randn(2, 6, 4)
+    want = window_attention(x, x, x, 2, 1, scale=0.25, blind="additive_nan")
+    got = window_attention(
+        x, x, x, np.int64(2), torch.tensor(1), scale=np.float32(0.25), blind="Additive NaN"
+    )
+    assert torch.equal(got, want)

@@ -26,8 +26,8 @@ def other_launches():
 
 
 def test_half_precision_uses_tensor_cores_and_one_kernel_for_all_lengths():
-    records = compile_launches(half_launches, ("sm_86", "sm_90"))
-    assert [record.tensor_cores for record in records] == ["mma.sync"] * 3 + ["wgmma"] * 3
+    records = compile_launches(half_launches, ("sm_80", "sm_86", "sm_90"))
+    assert [record.tensor_cores for record in records] == ["mma.sync"] * 6 + ["wgmma"] * 3
     assert not any(record.spilled_bytes for record in records)
 
 
