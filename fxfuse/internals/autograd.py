@@ -16,7 +16,8 @@ def forward_ad_is_active() -> bool:
 
 def is_saved_by_its_maker(tensor: torch.Tensor) -> bool:
     """Whether the backward pass needs it, as it needs the result of `tanh` or of flash attention."""
-    base = tensor if tensor._base is None else tensor._base
+    with torch._C.DisableTorchFunction():  # a tracer would add a node for each read
+        base = tensor if tensor._base is None else tensor._base
     if hasattr(base.grad_fn, "_raw_saved_result") or hasattr(base.grad_fn, "_raw_saved_output"):
         return True
     saved = getattr(base.grad_fn, "saved_tensors", ())

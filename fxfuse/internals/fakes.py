@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
@@ -35,8 +37,22 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
 
     A checkpoint around the call that is being compiled must not count the fakes among its saved tensors.
     """
-    with mode, enable_python_dispatcher(), _disable_saved_tensors_hooks_during_tracing():
+    with mode, enable_python_dispatcher(), _disable_saved_tensors_hooks_during_tracing(), _errors_unlogged():
         yield
+
+
+@contextmanager
+def _errors_unlogged() -> Iterator[None]:
+    """Torch logs a traceback for an op that fails on fakes, even where the caller handles that."""
+
+    def is_no_error(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    fake_tensor.log.addFilter(is_no_error)
+    try:
+        yield
+    finally:
+        fake_tensor.log.removeFilter(is_no_error)
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:

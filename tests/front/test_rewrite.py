@@ -107,6 +107,13 @@ def test_an_einsum_gets_its_order_written_out_since_torchscript_goes_from_left_t
     assert "einsum" not in fxfuse.rewrite(gm, qkv()).code
 
 
+def test_trying_other_sizes_logs_no_traceback(monkeypatch):
+    logged = []
+    monkeypatch.setattr(torch._subclasses.fake_tensor.log, "callHandlers", logged.append)
+    fxfuse.rewrite(symbolic_trace(Outer()), outer_inputs(), force=True)
+    assert logged == []
+
+
 def test_a_graph_with_one_of_the_ops_scripts_too():
     model = Outer()
     new = fxfuse.rewrite(symbolic_trace(model), outer_inputs(), force=True)
