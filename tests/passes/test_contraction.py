@@ -273,3 +273,13 @@ def test_take_along_dim_wraps_negative_indices():
 
     rewritten = rewritten_like_eager(function, *randn((2, D), (4, D)), torch.randint(-4, 4, (N, 1)))
     assert rewritten.kinds == ["contraction"]
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_layer_over_broadcast_tensors(is_whole):
+    def function(q, k, weight):
+        return F.linear(torch.cat(torch.broadcast_tensors(q[:, None], k), -1), weight)
+
+    rewritten = rewritten_like_eager(function, *randn((N, 8), (N if is_whole else 1, N, 8), (2, 16)))
+    assert rewritten.kinds == ["contraction"]
+    assert rewritten.largest_tensor() <= N * N * (8 if is_whole else 2)

@@ -15,6 +15,7 @@ from fxfuse.internals.fakes import FakeTensorMode, is_ordinary, storage_key, tre
 from fxfuse.internals.symbols import expression_of
 from fxfuse.ir.values import Mode
 from fxfuse.passes.flow import targets
+from fxfuse.passes.flow.spellings import spelling_of
 from fxfuse.passes.shape_prop import fake_of
 
 _SHAPED_BY_OTHER = {"type_as", "view_as", "reshape_as", "expand_as"}
@@ -106,7 +107,7 @@ class Recordings(dict[Node, Recording]):
             return Recording(Effect.READS, inputs, expected)
         if not targets.can_be_run_again(node):
             return unknown
-        in_steps = targets.looks_at_intermediates(node)
+        in_steps = targets.looks_at_intermediates(node) or spelling_of(node) is not None
         recorded = record_calls(lambda: _run(node), expected, self.fake_mode, is_one_call=not in_steps)
         if recorded is None or not _accounts_for(*recorded, taken, given):
             return unknown
@@ -124,6 +125,8 @@ class Recordings(dict[Node, Recording]):
 
 def _run(node: Node) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), fake_of)
+    if spelling := spelling_of(node):
+        return spelling(fake_of(node), *args)
     if isinstance(node.target, str):
         return getattr(args[0], node.target)(*args[1:], **kwargs)
     return node.target(*args, **kwargs)
