@@ -180,3 +180,24 @@ def test_a_learned_scale_gets_no_gradient_from_off_the_ends():
         return scores.gather(-1, (neighbours(x) + 3).expand(2, -1, -1))
 
     assert rewritten_like_eager(function, *pair(), torch.tensor(0.7)).kinds == ["band"]
+
+
+@pytest.mark.parametrize("join", [torch.vstack, torch.hstack, torch.dstack, torch.column_stack])
+@pytest.mark.parametrize("keepdim", [False, True])
+def test_other_joins(join, keepdim):
+    def function(x, y):
+        return join([(x[0] * y[0].roll(k, 0)).sum(-1, keepdim=keepdim) for k in OFFSETS])
+
+    end_to_end = join is (torch.vstack if keepdim else torch.hstack)
+    assert "band" in rewritten_like_eager(function, *pair()).kinds or end_to_end
+
+
+@pytest.mark.parametrize(
+    "hide", [lambda scores, off: scores * ~off, lambda scores, off: scores.masked_fill(off, 0)]
+)
+def test_any_row_may_stand_in_where_the_result_is_masked(hide):
+    def unmasked(x, y):
+        return einsum("bid,biwd->biw", x, y[:, neighbours(x).masked_fill(off_ends(x), 0)])
+
+    assert rewritten_like_eager(lambda x, y: hide(unmasked(x, y), off_ends(x)), *pair()).kinds == ["band"]
+    assert "band" not in rewritten_like_eager(unmasked, *pair()).kinds

@@ -75,7 +75,8 @@ def _combines_masks(op: Op) -> bool:
 
 def picks_from_totals(last: Op) -> bool:
     """Whether the op assembles its result from sums of products, or views some diagonals of one."""
-    if last.name not in _CARRIERS or last.name in CASTS:
+    is_masking = last.name in _PRODUCTS and any(is_boolean(value, last.time) for value in last.reads)
+    if not (last.name in _CARRIERS or is_masking) or last.name in CASTS:
         return False
     ops = list(_behind([last], _carries))
     names = {op.name for op in ops}
