@@ -12,8 +12,10 @@ from fxfuse.ir.index import axes_in
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op, Value
 from fxfuse.kernels.dispatch import TRITON_DTYPES
+from fxfuse.passes.algebra.product import product_of
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.lift.reader import Reader
 from fxfuse.passes.lift.step import replaced
 from fxfuse.passes.segment.cost import Costs
 from fxfuse.passes.segment.cuts import Frame, consecutive
@@ -33,7 +35,7 @@ def segment(site: Site) -> Proposal | None:
         return None
     if op.name in _CATS:
         return _concatenated(site, op)
-    proposal = _repeated(site, op) if is_scaling(op) else None
+    proposal = _repeated(site, op) if is_scaling(op) or op.name == "einsum" else None
     if proposal is None and op.written and op not in site.sweep.considered:
         loop = loop_ending_at(site, op)
         return (_in_place(site, loop) or _assembled(site, loop)) if loop else None
@@ -44,12 +46,13 @@ def _repeated(site: Site, op: Op) -> Proposal | None:
     """`packed * weights.repeat_interleave(lengths)`."""
     if op.result is not site.value:
         return None
-    root, divide, operands = site.root(), op.name in DIVIDES, (op["self"], op["other"])
-    for packed, factor in (operands,) if divide else (operands, operands[::-1]):
-        if not (isinstance(packed, Value) and isinstance(factor, Value) and may_be_repeated(factor, op.time)):
-            continue
-        segments = repeated_segments(site, broadcast(factor, root.index, op.time))
-        source = broadcast(packed, root.index, op.time)
+    if len(op.reads) != 2 or not any(may_be_repeated(value, op.time) for value in op.reads):
+        return None
+    root, divide = site.root(), op.name in DIVIDES
+    operands = _operands(site, op, root)
+    for source, weights in (operands, operands[::-1])[: 2 - divide] if operands else ():
+        packed, factor = source.value, weights.value
+        segments = repeated_segments(site, weights) if may_be_repeated(factor, op.time) else None
         if segments is None or not set(segments.rows.axes) <= set(source.axes):
             continue
         if op.written and (op.written != [packed] or packed.node is None):
@@ -64,6 +67,15 @@ def _repeated(site: Site, op: Op) -> Proposal | None:
         before = Costs(site, match).repeating(temporaries, bool(op.written))
         return _proposal(site, root, match, "repeated weights", before, op, [op] if op.written else [])
     return None
+
+
+def _operands(site: Site, op: Op, root: Element) -> tuple[Element, ...]:
+    """Empty for an einsum that sums, or whose operands autocast may round."""
+    if op.name != "einsum":
+        return tuple(broadcast(value, root.index, op.time) for value in op.reads)
+    term = Reader(site.mode, site.facts, site.value).define(root)
+    found = product_of(term) if term and not op.mode.autocast else None
+    return found.factors if found and not found.loops else ()
 
 
 def _is_a_view(match: Match) -> bool:

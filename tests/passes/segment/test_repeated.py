@@ -155,3 +155,24 @@ def test_it_is_applied_only_where_the_repeat_is_large(shape, fires):
         function, (torch.empty(shape, device="meta"), torch.ones(64), torch.ones(64).long())
     )
     assert (len(report.rewrites), len(report.declined)) == (fires, not fires)
+
+
+@pytest.mark.parametrize(
+    "equation, shape, fires",
+    [
+        ("nd,n->nd", (), True),
+        ("nd,n->dn", (), True),
+        ("nd,ne->nde", (2,), True),
+        ("nd,nd->nd", (4,), True),
+        ("nd,nd->n", (4,), False),
+        ("nd,n->d", (), False),
+    ],
+)
+def test_an_einsum_that_only_scales(equation, shape, fires):
+    def function(x, w, lengths):
+        return torch.einsum(equation, x, w.repeat_interleave(lengths, 0, output_size=len(x)))
+
+    rewritten = rewritten_like_eager(
+        function, torch.randn(9, 4), torch.randn(3, *shape), torch.tensor([2, 0, 7])
+    )
+    assert ("segment" in rewritten.kinds) == fires
