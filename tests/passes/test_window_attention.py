@@ -402,3 +402,102 @@ def test_weights_that_are_truncated_to_integers():
         return weights_of(q, k, near(q, k)).long() @ (v * 9).long()
 
     assert "fxfuse.window_attention" not in rewritten_like_eager(function, *qkv()).graphs[-1].code
+
+
+def row_by_row(hidden=False, visible=True, step=1, lead=()):
+    mask = torch.full((*lead, N, N), hidden)
+    for row in range(N):
+        mask[..., row, max(row - 2 * step, row % step) : row + step + 1 : step] = visible
+    return mask
+
+
+def by_diagonals():
+    mask = torch.zeros(N, N)
+    for offset in range(-2, 2):
+        mask.diagonal(offset).fill_(1)
+    return mask
+
+
+def scattered():
+    columns = (torch.arange(N)[:, None] + torch.arange(-2, 2)).clamp(0, N - 1)
+    return torch.zeros(N, N).scatter_(1, columns, 1.0)
+
+
+CONSTANT_MASKS = {
+    "rows": lambda q, k, v: attend(q, k, v, row_by_row()),
+    "rows_dilated": lambda q, k, v: sdpa(q, k, v, row_by_row(step=3, lead=(2, 1))),
+    "rows_added": lambda q, k, v: (q @ k.mT + row_by_row(-INF, 0.0)).softmax(-1) @ v,
+    "rows_of_numbers": lambda q, k, v: attend(q, k, v, row_by_row(0, 1)[None] != 0),
+    "diagonals": lambda q, k, v: attend(q, k, v, by_diagonals() > 0),
+    "scattered": lambda q, k, v: attend(q, k, v, scattered().bool()),
+    "squared": lambda q, k, v: attend(q, k, v, distance(q, k) ** 2 <= 4),
+}
+
+
+@pytest.mark.parametrize("name", CONSTANT_MASKS)
+def test_a_constant_mask_is_read_off_its_values(name):
+    assert "setitem" not in assert_fused(CONSTANT_MASKS[name], *qkv()).graphs[-1].code
+
+
+@pytest.mark.parametrize("change", ["one_entry", "one_sequence", "an_input", "random"])
+def test_a_filled_mask_that_is_no_constant_band(change):
+    def function(q, k, v):
+        mask = row_by_row(lead=(2, 1))
+        if change == "one_entry":
+            mask[..., 9, 20] = True
+        elif change == "one_sequence":
+            mask[1, 0].diagonal(5).fill_(True)
+        else:
+            mask[0, 0].diagonal(1).copy_(
+                (q[0, 0, 1:, 0] if change == "an_input" else torch.randn(N - 1)) > -9
+            )
+        return attend(q, k, v, mask)
+
+    assert KIND not in rewritten_like_eager(function, *qkv()).kinds
+
+
+def test_a_filled_mask_is_read_as_it_is_at_each_use():
+    def function(q, k, v):
+        mask = row_by_row()
+        first = sdpa(q, k, v, mask)
+        mask.diagonal(2).fill_(True)
+        return first, sdpa(q, k, v, mask)
+
+    assert_fused(function, *qkv(), count=2)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda q, k: additive(near(q, k, 5 / 2)),
+        lambda q, k: additive((distance(q, k).float() > -3.5) & (distance(q, k) < 0.5)),
+        lambda q, k: ones(q, k).tril().triu(-3).log(),
+    ],
+)
+def test_fractions_and_logarithms_hold_for_every_length(mask):
+    def function(q, k, v):
+        return (q @ k.mT + mask(q, k)).softmax(-1) @ v
+
+    rewritten = Rewritten(function)
+    for n in 24, 17, 9:
+        assert_like_eager(function, rewritten, *qkv(n))
+    assert rewritten.kinds == [KIND] * 2
+
+
+def test_the_maximum_may_be_subtracted_before_the_mask():
+    def shifted(scores):
+        return scores - scores.amax(-1, keepdim=True).detach()
+
+    def function(q, k, v, keep):
+        return shifted(q @ k.mT).masked_fill(~(near(q, k) & keep), LOWEST).softmax(-1) @ v
+
+    def capped(q, k, v, keep):
+        return shifted(q @ k.mT).tanh().masked_fill(~near(q, k), LOWEST).softmax(-1) @ v
+
+    def between_masks(q, k, v, keep):
+        scores = shifted((q @ k.mT).masked_fill(~keep, LOWEST))
+        return scores.masked_fill(~near(q, k), LOWEST).softmax(-1) @ v
+
+    inputs = *qkv(), (padding() & torch.tensor([[True], [False]]))[:, None, None]
+    assert_fused(function, *inputs)
+    assert not any(KIND in rewritten_like_eager(each, *inputs).kinds for each in (capped, between_masks))

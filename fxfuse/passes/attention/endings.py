@@ -14,7 +14,7 @@ from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Term, Total
 from fxfuse.ir.values import Op, Value
 from fxfuse.passes.algebra.product import Product, product_of
 from fxfuse.passes.algebra.sources import MOVES, holds, source_of_value
-from fxfuse.passes.attention.logits import Addend, Level, LogitReader, Logits
+from fxfuse.passes.attention.logits import Addend, Level, LogitReader, Logits, before_shift
 from fxfuse.passes.attention.masks import Masks
 from fxfuse.passes.lift.arithmetic import CASTS
 from fxfuse.passes.lift.products import MATMULS
@@ -73,30 +73,9 @@ def _softmax(site: Site, root: Element, weights: Element, op: Op) -> Attention |
     axes = radix_axes(key)
     if not axes or product(axis.size for axis in axes) != source.shape[dim] or set(axes) & set(axes_in(row)):
         return None
-    element, shift = _before_shift(site, Element(source, weights.index, op.time), dim)
+    element, shift = before_shift(site, Element(source, weights.index, op.time), dim)
     logits = LogitReader(site, key).read(element)
     return Attention(root, op, row, key, replace(logits, ops=logits.ops + shift))
-
-
-def _before_shift(site: Site, element: Element, dim: int) -> tuple[Element, tuple[Op, ...]]:
-    """A softmax gives the same for `x` as for `x - x.amax(dim, keepdim=True)`."""
-    sub = producer(element.value, element.time)
-    if sub is None or sub.name != "sub" or sub.result is not element.value or len(sub.reads) != 2:
-        return element, ()
-    x, maximum = sub.first, _attached(sub["other"])
-    op = maximum.op
-    if op is None or op.name not in ("amax", "max") or maximum.slot or not op.args.get("keepdim"):
-        return element, ()
-    dims = op["dim"] if op.name == "amax" else [op["dim"]]
-    is_own = _attached(op.first) is x and [each % x.ndim for each in dims] == [dim] and sub["alpha"] == 1
-    is_current = all(site.flow.is_unchanged(value, op.time, sub.time) for value in (x, maximum))
-    if not (is_own and is_current and site.reader.may_look_through(sub, element)):
-        return element, ()
-    return Element(x, element.index, sub.time), (op, sub)
-
-
-def _attached(value: Value) -> Value:
-    return _attached(value.op.first) if value.op and value.op.name == "detach" else value
 
 
 def _weighted_values(site: Site, op: Op) -> Attention | None:

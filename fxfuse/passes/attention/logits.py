@@ -14,7 +14,7 @@ from fxfuse.internals.symbols import expression_of
 from fxfuse.ir.conditions import TRUE, Condition, all_of, negation
 from fxfuse.ir.index import Index
 from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Term, Total
-from fxfuse.ir.values import Op
+from fxfuse.ir.values import Op, Value
 from fxfuse.passes.algebra.product import Product, product_of
 from fxfuse.passes.algebra.sources import holds, rounds_on_purpose
 from fxfuse.passes.attention.masks import Masks, chosen, merged, rounded
@@ -90,19 +90,30 @@ class Logits:
 class LogitReader:
     """`key` is the position along the softmax. An element that lacks one of its axes is not opened."""
 
-    def __init__(self, site: Site, key: Index) -> None:
-        self._reader, self._key, self.masks = site.reader, key, Masks(site)
-        self._steps = 0
+    def __init__(self, site: Site, key: Index, under_cap: bool = False) -> None:
+        self._site, self._reader, self._key, self.masks = site, site.reader, key, Masks(site)
+        self._under_cap, self._steps = under_cap, 0
 
     def read(self, element: Element) -> Logits:
         if (mask := self._mask(element)) is not None:
             return mask
         self._steps += 1
         is_open = self._steps <= _MOST_STEPS and set(self._key.axes) <= set(element.axes)
+        if is_open and (unshifted := self._unshifted(element)):
+            return unshifted
         term = self._reader.define(element) if is_open else None
         op = producer(element.value, element.time)
         found = self._term(term, op) if term and op else None
         return replace(found, ops=(*found.ops, op)) if found and op else Logits((Addend(element),))
+
+    def _unshifted(self, element: Element) -> Logits | None:
+        """For a maximum that is subtracted before the mask. After one, it would lift a hidden row to zero."""
+        dims = [dim for dim, entry in enumerate(element.index) if set(entry.axes) & set(self._key.axes)]
+        if self._under_cap or len(dims) != 1:
+            return None
+        earlier, shift = before_shift(self._site, element, dims[0])
+        found = self.read(earlier) if shift else None
+        return replace(found, ops=found.ops + shift) if found and not found.is_masked else None
 
     def _mask(self, term: Term) -> Logits | None:
         levels = self.masks.levels(term)
@@ -179,6 +190,27 @@ class LogitReader:
     def _folded(self, term: Term) -> Term:
         levels = self.masks.levels(term)
         return Number(next(iter(levels))) if levels and len(levels) == 1 else term
+
+
+def before_shift(site: Site, element: Element, dim: int) -> tuple[Element, tuple[Op, ...]]:
+    """A softmax gives the same for `x` as for `x - x.amax(dim, keepdim=True)`."""
+    sub = producer(element.value, element.time)
+    if sub is None or sub.name != "sub" or sub.result is not element.value or len(sub.reads) != 2:
+        return element, ()
+    x, maximum = sub.first, _attached(sub["other"])
+    op = maximum.op
+    if op is None or op.name not in ("amax", "max") or maximum.slot or not op.args.get("keepdim"):
+        return element, ()
+    dims = op["dim"] if op.name == "amax" else [op["dim"]]
+    is_own = _attached(op.first) is x and [each % x.ndim for each in dims] == [dim] and sub["alpha"] == 1
+    is_current = all(site.flow.is_unchanged(value, op.time, sub.time) for value in (x, maximum))
+    if not (is_own and is_current and site.reader.may_look_through(sub, element)):
+        return element, ()
+    return Element(x, element.index, sub.time), (op, sub)
+
+
+def _attached(value: Value) -> Value:
+    return _attached(value.op.first) if value.op and value.op.name == "detach" else value
 
 
 def _narrows(term: Pointwise, op: Op) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -24,6 +25,7 @@ from fxfuse.ir.conditions import (
 from fxfuse.ir.index import Index
 from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Term
 from fxfuse.ir.values import Op, Value
+from fxfuse.passes.attention.evaluated import evaluated_levels
 from fxfuse.passes.lift.integers import condition_of, opened, position_of
 from fxfuse.passes.lift.reader import Reader, producer, whole
 from fxfuse.passes.lift.step import replaced
@@ -37,7 +39,7 @@ _MOST_LEAVES = 128  # conditions multiply, and those of Swin's nine regions woul
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "cast": lambda x: x, "neg": operator.neg, "abs": abs, "add": operator.add, "sub": operator.sub,
     "mul": operator.mul, "maximum": max, "minimum": min, "logical_xor": lambda x, y: bool(x) != bool(y),
-    "xor": operator.xor,
+    "xor": operator.xor, "log": lambda x: math.log(x) if x > 0 else math.nan if x else -math.inf,
 }  # fmt: skip
 _COMPARISONS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
 
@@ -63,10 +65,24 @@ def chosen(
     return merged((level, all_of([side, own])) for side, cases in sides for level, own in cases.items())
 
 
+def _is_pieced(element: Element) -> bool:
+    write = producer(element.value, element.time)
+    return bool(write and write.written and write.result.is_view)
+
+
+class _MaskReader(Reader):
+    """Stops at a band that was written piece by piece, as each write would add conditions."""
+
+    def may_look_through(self, op: Op, element: Element) -> bool:
+        return super().may_look_through(op, element) and not (
+            _is_pieced(element) and evaluated_levels(element)
+        )
+
+
 class Masks:
     def __init__(self, site: Site) -> None:
         # What is made of literals and booleans has no gradient to lose at a grad-mode switch.
-        self._reader = Reader(site.mode._replace(grad=False), site.facts)
+        self._reader = _MaskReader(site.mode._replace(grad=False), site.facts)
 
     def levels(self, term: Term, depth: int = _DEPTH) -> Levels | None:
         """Each value that the term may take, and when it does."""
@@ -87,8 +103,9 @@ class Masks:
             return join(self.condition(part, depth) for part in decides.parts)
         assert isinstance(decides.element, Element)
         levels = self._computed(opened(self._reader, decides.element), depth - 1) if depth else None
-        if levels is None:
-            return Flag(self._earliest(decides.element), decides.wanted)
+        earliest = decides.element if levels else self._earliest(decides.element)
+        if (levels := levels or evaluated_levels(earliest)) is None:
+            return Flag(earliest, decides.wanted)
         return any_of(when for level, when in levels.items() if bool(level) == decides.wanted)
 
     def _earliest(self, element: Element) -> Element:
@@ -100,7 +117,7 @@ class Masks:
         if isinstance(term, Number):
             return {term.value: TRUE} if isinstance(term.value, (int, float)) else None
         if isinstance(term, Element):
-            return self._along_a_dim(term, depth)
+            return evaluated_levels(term) if _is_pieced(term) else self._along_a_dim(term, depth)
         if isinstance(term, Choice):
             then = self.levels(term.then, depth)
             otherwise = then and self.levels(term.otherwise, depth)

@@ -73,7 +73,7 @@ def _capped(site: Site, key: Index, element: Element, cap: Product) -> Scores | 
         return None
     if not site.reader.may_look_through(op, element):
         return None
-    inner = LogitReader(site, key).read(Element(op.first, element.index, op.time))
+    inner = LogitReader(site, key, under_cap=True).read(Element(op.first, element.index, op.time))
     scores = _scores(site, key, inner.addends[0]) if len(inner.addends) == 1 and not inner.is_masked else None
     if scores is None or scores.cap:
         return None

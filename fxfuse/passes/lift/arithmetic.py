@@ -21,7 +21,7 @@ _SAME_AS = {
 }  # fmt: skip
 _AS_NAMED = (
     "mul", "neg", "abs", "remainder", "floor_divide", "maximum", "minimum", "lt", "le", "gt", "ge", "eq",
-    "ne", "and", "or", "xor", "logical_and", "logical_or", "logical_xor", "logical_not",
+    "ne", "and", "or", "xor", "logical_and", "logical_or", "logical_xor", "logical_not", "log",
 )  # fmt: skip
 _DIVISIONS = {None: "div", "floor": "floor_divide", "trunc": "trunc_divide"}
 

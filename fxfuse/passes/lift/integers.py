@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -178,10 +179,24 @@ def _comparison(reader: Reader, term: Pointwise, depth: int) -> Condition | None
         dtypes = [x.dtype for x in term.operands if isinstance(x, Element)]
         exact = all(_fits(reader, side, dtype) for side in (first, second) for dtype in dtypes)
         return _COMPARISONS[term.name](first - second) if exact else None
+    if first is not None and second is None and (between := _against_a_fraction(term, first)):
+        return between
     if second == Index() and term.name in ("eq", "ne") and isinstance(term.operands[0], Element):
         is_set = condition_of(reader, term.operands[0], depth - 1)
         return is_set if term.name == "ne" else negation(is_set)
     return None
+
+
+def _against_a_fraction(term: Pointwise, position: Index) -> Condition | None:
+    """As in `distance <= window / 2`."""
+    tensor, bound = term.operands
+    if not (isinstance(tensor, Element) and isinstance(bound, Number) and isinstance(bound.value, float)):
+        return None
+    dtype = tensor.dtype if tensor.dtype.is_floating_point else torch.float32
+    held = torch.tensor(bound.value, dtype=dtype).item()
+    if not (math.isfinite(held) and held % 1 and held // 1 == bound.value // 1):
+        return None
+    return _COMPARISONS[term.name](position * 2 - (2 * math.floor(held) + 1))
 
 
 def deciding(reader: Reader, choice: Choice, depth: int = _DEPTH) -> Condition:
