@@ -17,6 +17,7 @@ from fxfuse.internals.fakes import faking, tree_map_only
 from fxfuse.internals.switches import autocast_switched_off
 from fxfuse.internals.symbols import Symbols
 from fxfuse.ir.index import axes_in
+from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op, Value
 from fxfuse.passes.edit.emitter import Emitter
@@ -45,7 +46,7 @@ class Editor:
     def can_replace(self, value: Value, node: Node) -> bool:
         """Whether, after `node`, the value's memory is reached through this value alone."""
         end = self.flow.times[node].stop
-        if value.storage.is_exposed(end):
+        if value.storage.is_exposed(end) or self._is_read_beyond(value, end):
             return False
         for other in value.storage.values:
             for holder in self._holders(other):
@@ -129,6 +130,12 @@ class Editor:
         for node in reversed(self._graph.nodes):
             if node not in self.flow.times:
                 self._graph.erase_node(node)
+
+    def _is_read_beyond(self, value: Value, end: int) -> bool:
+        """A later `as_strided` of a slice can reach the rest of its tensor."""
+        whole, *views = value.storage.values
+        later = (x.op for x in views if x.op and x.op.time >= end and x.op.node in self.liveness.live)
+        return product(value.shape) != product(whole.shape) and any(op.name == "as_strided" for op in later)
 
     def _write_would_spoil(self, result: Tensor, root: Element, node: Node) -> bool:
         """Later code may write the value in place, which the new code's backward might not survive."""
