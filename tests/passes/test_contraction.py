@@ -283,3 +283,23 @@ def test_a_layer_over_broadcast_tensors(is_whole):
     rewritten = rewritten_like_eager(function, *randn((N, 8), (N if is_whole else 1, N, 8), (2, 16)))
     assert rewritten.kinds == ["contraction"]
     assert rewritten.largest_tensor() <= N * N * (8 if is_whole else 2)
+
+
+@pytest.mark.parametrize("rows, offset", [(slice(3, None), 0), (slice(2, None), 7), (slice(3), None)])
+def test_as_strided_reads_beyond_a_slice(rows, offset):
+    def function(q, k, v):
+        return (q @ k.T @ v)[rows].flatten().as_strided((5, D), (D, 1), offset).exp()
+
+    assert rewritten_like_eager(function, *thin()).kinds == ["contraction"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint16])
+def test_a_quantised_operand_is_read_after_its_cast(dtype):
+    def function(q, k, v):
+        return q @ (k.detach().abs().to(dtype).T.float() * 0.5) @ v
+
+    def rounded_between(q, k, v):
+        return (q @ k.T).abs().to(dtype).float() @ v
+
+    assert rewritten_like_eager(function, *thin(torch.float32)).kinds == ["contraction"]
+    assert not rewritten_like_eager(rounded_between, *thin(torch.float32), gradients=False).kinds

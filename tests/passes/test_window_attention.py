@@ -501,3 +501,15 @@ def test_the_maximum_may_be_subtracted_before_the_mask():
     inputs = *qkv(), (padding() & torch.tensor([[True], [False]]))[:, None, None]
     assert_fused(function, *inputs)
     assert not any(KIND in rewritten_like_eager(each, *inputs).kinds for each in (capped, between_masks))
+
+
+def test_float8_keys_and_weights():
+    def function(q, k, v):
+        return attend(q, k.to(torch.float8_e4m3fn).float(), v, near(q, k))
+
+    def rounded_weights(q, k, v):
+        return weights_of(q, k, near(q, k)).to(torch.float8_e4m3fn).float() @ v
+
+    assert_fused(function, *qkv(), gradients=False)
+    rewritten = rewritten_like_eager(rounded_weights, *qkv(), gradients=False)
+    assert "fxfuse.window_attention" not in rewritten.graphs[-1].code

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -25,6 +26,12 @@ from fxfuse.passes.flow.recording import (
     tensors_in,
 )
 from fxfuse.passes.shape_prop import fake_of
+
+# Others, such as float8 and uint16, only store numbers: most ops refuse them, and so does type promotion.
+_ARITHMETIC_DTYPES = frozenset((
+    torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.bfloat16,
+    torch.float32, torch.float64, torch.complex64, torch.complex128,
+))  # fmt: skip
 
 
 class Flow:
@@ -109,6 +116,8 @@ class Flow:
         self._connect(op, [x for x in tree_leaves(read) if isinstance(x, Value)])
         self._write(op, [scope.values[id(x)] for x in call.written])
         op.results = [scope.result(x, op, slot) for slot, x in enumerate(tensors_in(call.result))]
+        if any(value.dtype not in _ARITHMETIC_DTYPES for value in (*op.reads, *op.results)):
+            op.name = ""
         is_ours = "::" not in call.name or call.name.startswith("fxfuse::")
         has_purpose = call.written or call.result is not None  # an op with neither is an assertion
         if not (is_ours and has_purpose) or draws_random_numbers(call):
