@@ -100,7 +100,8 @@ class Driver:
             if proposal.writes:
                 site.sweep.editor.update(proposal.root, site.node, proposal.build, proposal.writes)
             else:
-                site.sweep.editor.replace(proposal.root, site.node, proposal.build)
+                saves_result = proposal.saves_a_clone and site.options.lower == "inductor"
+                site.sweep.editor.replace(proposal.root, site.node, proposal.build, saves_result)
             findings.rewrites.append(_record(kind, site, proposal))
 
     def _drop_needless(self, copies: list[Node]) -> None:

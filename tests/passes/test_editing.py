@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import fxfuse
 from fxfuse.passes import pipeline
 from tests.passes.harness import Rewritten, assert_like_eager, rewritten_like_eager
 
@@ -37,6 +38,16 @@ def test_the_caller_may_write_a_result_before_the_backward(function):
     rewritten = Rewritten(function)
     assert_like_eager(lambda *x: function(*x).mul_(2), lambda *x: rewritten(*x).mul_(2), *inputs())
     assert rewritten.kinds
+
+
+def test_the_caller_may_write_a_result_of_inductor_before_the_backward():
+    def function(q, k, v):
+        return window(q, k, v), window(k, v, q).clone(), band(q, k, v)
+
+    def written(call):
+        return lambda *x: [result.mul_(2) for result in call(*x)]
+
+    assert_like_eager(written(function), written(fxfuse.optimize(function, force=True)), *inputs())
 
 
 def test_a_hooked_intermediate_stays():

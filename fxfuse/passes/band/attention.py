@@ -80,7 +80,8 @@ def band_attention(site: Site) -> Proposal | None:
     weights = site.count(axes_in([*batch, row, column]))
     after = Cost(flops=2 * weights * (width + value_width))
     before = after + holding(2 * weights * root.dtype.itemsize)
-    return Proposal(root, build, f"a softmax over {len(offsets)} diagonals", design, before, after, softmax)
+    summary = f"a softmax over {len(offsets)} diagonals"
+    return Proposal(root, build, summary, design, before, after, softmax, saves_a_clone=True)
 
 
 def _before_softmax(site: Site, weights: Element) -> tuple[Op, Element] | None:

@@ -19,7 +19,7 @@ from fxfuse.internals.symbols import Symbols
 from fxfuse.ir.index import axes_in
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element
-from fxfuse.ir.values import Op, Value
+from fxfuse.ir.values import Op, Storage, Value
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.edit.layout import is_dense, laid_out_like, memory_order
@@ -59,7 +59,7 @@ class Editor:
         later = [op for op in value.readers if op.time >= end]
         return not value.escapes and not any(op.is_view or op.written for op in later)
 
-    def replace(self, root: Element, node: Node, build: Build) -> None:
+    def replace(self, root: Element, node: Node, build: Build, saves_result: bool) -> None:
         """From `node` on, the root's value is what `build` gives. It runs just before `node`."""
         with self.emitting(node, root.value.fake.device) as (emit, tracer):
             result = build(emit)
@@ -67,7 +67,7 @@ class Editor:
                 result = emit.grouped(result, [axes_in([entry]) for entry in root.index])
             assert result.dtype == root.dtype and result.ndim == root.value.ndim
             result = laid_out_like(result, root.value.fake, self._symbols)
-            new = tracer.node_of(result.clone() if self._write_would_spoil(result, root, node) else result)
+            new = tracer.node_of(self._safe_to_write(result, root, node, saves_result))
         for holder in self._holders(root.value):
             if self.flow.value_of(holder) is root.value:
                 self.redirect(holder, new)
@@ -137,12 +137,16 @@ class Editor:
         later = (x.op for x in views if x.op and x.op.time >= end and x.op.node in self.liveness.live)
         return product(value.shape) != product(whole.shape) and any(op.name == "as_strided" for op in later)
 
-    def _write_would_spoil(self, result: Tensor, root: Element, node: Node) -> bool:
+    def _safe_to_write(self, result: Tensor, root: Element, node: Node, is_saved: bool) -> Tensor:
         """Later code may write the value in place, which the new code's backward might not survive."""
         storage = root.value.storage
         if any(write.time >= root.time for write in storage.writes):
-            return self.flow.modes[node].grad
-        return storage.exposed_at is not None and is_saved_by_its_maker(result)
+            return result.clone() if self.flow.modes[node].grad else result
+        if _leaves_the_graph(storage) and (
+            is_saved and result.requires_grad or is_saved_by_its_maker(result)
+        ):
+            return result.neg().neg_()  # Inductor would drop a clone, and return the memory that it saves
+        return result
 
     def _holders(self, value: Value) -> list[Node]:
         """The nodes up to the current one that give this value."""
@@ -193,3 +197,9 @@ class Editor:
                 empty = torch.empty([], dtype=fake.dtype, device=fake.device).expand(shape)
         self.redirect(node, tracer.node_of(empty))
         return True
+
+
+def _leaves_the_graph(storage: Storage) -> bool:
+    """Itself, or as a clone that Inductor may drop."""
+    clones = (op.result.storage for op in storage.uses() if op.name == "clone")
+    return storage.exposed_at is not None or any(map(_leaves_the_graph, clones))
