@@ -19,6 +19,26 @@ def optimize(model, **options):
     return fxfuse.optimize(model, lower="eager", force=True, **options)
 
 
+UNIMPORTABLE = """
+import torch
+calls, scale = 0, 2
+def chain(q, k, v):
+    global calls
+    calls += 1
+    return torch.matmul(q @ k.mT * scale, v)
+"""
+
+
+@pytest.mark.parametrize("module_name", ["not_imported", "__main__"])
+def test_code_whose_module_cannot_be_imported(compiled_graphs, module_name):
+    names, (q, k, v) = {"__name__": module_name}, torch.randn(3, 20, 4, dtype=torch.float64)
+    exec(UNIMPORTABLE, names)
+    fast = optimize(names["chain"])
+    for names["scale"] in (2, 3):
+        assert_close(fast(q, k, v), q @ k.mT @ v * names["scale"])
+    assert compiled_graphs[0] == ["contraction"] and names["calls"] == 2
+
+
 def test_the_twin_is_rewritten_and_the_original_stays_eager(compiled_graphs):
     model, inputs = Outer(), outer_inputs()
     fast = optimize(model)
