@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fxfuse.kernels.segment.offsets import copy_to_numpy
+
 CPU_BLOCK_ELEMENTS = 2**19  # scratch of this size is reused from the heap, and stays in cache
 GPU_BLOCK_ELEMENTS = 2**22
 LONG_SEGMENT_WEIGHTS = 2**11  # gathering this many weights costs about as much as one more call
@@ -85,7 +87,7 @@ def _take(weights: Tensor, segments: slice | Run | Tensor) -> Tensor:
         return weights[segments]
     if isinstance(segments, Run) and _per_row(weights) == 1 and weights.itemsize in _SAME_SIZE:
         bits = weights[segments.segments].view(_SAME_SIZE[weights.itemsize])  # NumPy has no bf16
-        return torch.from_numpy(bits.numpy().repeat(segments.lengths, 0)).view(weights.dtype)
+        return torch.from_numpy(copy_to_numpy(bits).repeat(segments.lengths, 0)).view(weights.dtype)
     return weights.squeeze(_unit_axes(weights)).index_select(0, _ids(segments)).view(-1, *weights.shape[1:])
 
 

@@ -16,12 +16,17 @@ class PartitionError(ValueError, RuntimeError):
     """Also a RuntimeError, which is what a rewritten model raised for the same lengths in eager."""
 
 
+def copy_to_numpy(x: Tensor) -> np.ndarray:
+    """A storage that NumPy has viewed can never be resized again, which FSDP does to parameters."""
+    return x.to("cpu", copy=True).numpy()
+
+
 def checked_offsets(
     bounds: Tensor, are_lengths: bool, size: int, device: torch.device, triton: bool
 ) -> Tensor:
     """Contiguous int64 offsets on `device`, which rise from 0 to `size`."""
     if bounds.is_cpu or device.type == "cpu":
-        offsets = _checked_on_host(bounds.cpu().numpy(), are_lengths, size)
+        offsets = _checked_on_host(copy_to_numpy(bounds), are_lengths, size)
         return torch.from_numpy(offsets).to(device, non_blocking=True)
     return checked_on_device(bounds.to(device), are_lengths, size, triton)
 

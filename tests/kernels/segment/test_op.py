@@ -194,3 +194,9 @@ def test_elements_further_apart_than_int32_counts(kernels, device):
     packed = torch.empty_strided((3, 2), (2**30 + 16, 1), dtype=torch.float16, device=device).fill_(1)
     segment_mul_(packed, packed.new_tensor([2, 3]), lengths=[2, 1], kernels=kernels)
     assert packed.tolist() == [[2, 2], [2, 2], [3, 3]]
+
+
+def test_operands_can_still_be_resized():
+    weights, lengths = torch.randn(S), torch.tensor(LENGTHS)
+    segment_mul(torch.randn(N), weights, lengths=lengths)
+    assert weights.untyped_storage().resizable() and lengths.untyped_storage().resizable()
