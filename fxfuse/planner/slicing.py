@@ -66,9 +66,7 @@ def _halvings(whole: Plan, machine: Machine, most_flops: int) -> Iterator[Slicin
         options = [
             option
             for option in (_sliced(whole, smaller, machine) for smaller in halved)
-            if option.cost.temporary_bytes < before.temporary_bytes
-            and option.cost.flops <= most_flops
-            and option.blocks <= _MOST_BLOCKS
+            if option.cost.flops <= most_flops and option.blocks <= _MOST_BLOCKS
         ]
         if not options:
             return
@@ -76,8 +74,9 @@ def _halvings(whole: Plan, machine: Machine, most_flops: int) -> Iterator[Slicin
 
 
 def _worth(before: Cost, after: Cost) -> float:
-    added = max(after.seconds / before.seconds - 1, 0.0)
-    return (1 - after.temporary_bytes / before.temporary_bytes) / (added + 0.02)
+    """Negative for a first cut that adds copies of the blocks, which only later cuts make up for."""
+    freed = 1 - after.temporary_bytes / max(before.temporary_bytes, 1)
+    return freed / (max(after.seconds / before.seconds - 1, 0.0) + 0.02) if freed > 0 else freed
 
 
 def _sliced(whole: Plan, sizes: tuple[int, ...], machine: Machine) -> Slicing:
