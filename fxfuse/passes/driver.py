@@ -60,7 +60,8 @@ class Driver:
 
     def run(self, kind: str, rule: Rule, options: Options) -> Findings:
         """If it raises, the graph is as it was."""
-        editor, findings = Editor(self.flow, self._recordings, self.symbols), Findings()
+        for_inductor = self._is_guarded and options.lower == "inductor"
+        editor, findings = Editor(self.flow, self._recordings, self.symbols, for_inductor), Findings()
         sweep = Sweep(editor, self.symbols, options, self._is_guarded, set())
         try:
             for node in reversed(self.module.graph.nodes):
@@ -100,8 +101,7 @@ class Driver:
             if proposal.writes:
                 site.sweep.editor.update(proposal.root, site.node, proposal.build, proposal.writes)
             else:
-                saves_result = proposal.saves_a_clone and site.options.lower == "inductor"
-                site.sweep.editor.replace(proposal.root, site.node, proposal.build, saves_result)
+                site.sweep.editor.replace(proposal.root, site.node, proposal.build, proposal.saves_a_clone)
             findings.rewrites.append(_record(kind, site, proposal))
 
     def _drop_needless(self, copies: list[Node]) -> None:

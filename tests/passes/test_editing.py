@@ -50,6 +50,18 @@ def test_the_caller_may_write_a_result_of_inductor_before_the_backward():
     assert_like_eager(written(function), written(fxfuse.optimize(function, force=True)), *inputs())
 
 
+def test_inductor_saves_an_input_as_it_was_before_the_graph_wrote_it():
+    def function(q, k, v, keep):
+        visible = ((torch.arange(N)[:, None] - torch.arange(N)).abs() <= 2) & keep
+        result = torch.nn.functional.scaled_dot_product_attention(q[None], k[None], v[None], visible)
+        keep.logical_not_()
+        return result.sin()
+
+    arguments = *inputs(), torch.arange(N) % 3 > 0
+    assert rewritten_like_eager(function, *arguments).kinds == ["window_attention"]
+    assert_like_eager(function, fxfuse.optimize(function, force=True), *arguments)
+
+
 def test_a_hooked_intermediate_stays():
     def function(q, k, v):
         scores = q @ k.T

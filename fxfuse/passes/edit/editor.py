@@ -24,6 +24,7 @@ from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.edit.layout import is_dense, laid_out_like, memory_order
 from fxfuse.passes.edit.liveness import Liveness
+from fxfuse.passes.edit.snapshot import snapshot
 from fxfuse.passes.edit.tracer import Tracer, nodes_added_before
 from fxfuse.passes.flow.flow import Flow
 from fxfuse.passes.flow.recording import Recordings, tensors_in
@@ -34,12 +35,12 @@ Build = Callable[[Emitter], Labeled | Tensor]
 
 
 class Editor:
-    def __init__(self, flow: Flow, recordings: Recordings, symbols: Symbols) -> None:
+    def __init__(self, flow: Flow, recordings: Recordings, symbols: Symbols, for_inductor: bool) -> None:
         self.flow, self.liveness = flow, Liveness(flow, recordings)
         self.has_edited = False
         self.copies: list[Node] = []  # of values that the graph writes later
         self._recordings, self._symbols = recordings, symbols
-        self._graph = recordings.module.graph
+        self._graph, self._for_inductor = recordings.module.graph, for_inductor
         self._superseded: set[Node] = set()  # writes that new code makes instead
         self._old_arguments: dict[Node, tuple[Any, Any]] = {}
 
@@ -59,7 +60,7 @@ class Editor:
         later = [op for op in value.readers if op.time >= end]
         return not value.escapes and not any(op.is_view or op.written for op in later)
 
-    def replace(self, root: Element, node: Node, build: Build, saves_result: bool) -> None:
+    def replace(self, root: Element, node: Node, build: Build, saves_a_clone: bool) -> None:
         """From `node` on, the root's value is what `build` gives. It runs just before `node`."""
         with self.emitting(node, root.value.fake.device) as (emit, tracer):
             result = build(emit)
@@ -67,7 +68,9 @@ class Editor:
                 result = emit.grouped(result, [axes_in([entry]) for entry in root.index])
             assert result.dtype == root.dtype and result.ndim == root.value.ndim
             result = laid_out_like(result, root.value.fake, self._symbols)
-            new = tracer.node_of(self._safe_to_write(result, root, node, saves_result))
+            new = tracer.node_of(
+                self._safe_to_write(result, root, node, saves_a_clone and self._for_inductor)
+            )
         for holder in self._holders(root.value):
             if self.flow.value_of(holder) is root.value:
                 self.redirect(holder, new)
@@ -169,9 +172,15 @@ class Editor:
         if is_current and not may_be_saved:
             return tensor
         with self._graph.inserting_before(reader if is_current else self.flow.ops[time].node):
-            copy = tensor.clone()
+            copy = snapshot(tensor) if self._needs_snapshot(reader, value, time) else tensor.clone()
         self.copies.append(tracer.node_of(copy))
         return copy
+
+    def _needs_snapshot(self, reader: Node, value: Value, time: int) -> bool:
+        storage, since = value.storage, min(time, self.flow.times[reader].start)
+        is_overwritten = any(write.name and write.time >= since for write in storage.writes)
+        trains = self.flow.modes[reader].grad
+        return self._for_inductor and trains and storage.values[0].op is None and is_overwritten
 
     def _made_again(self, tracer: Tracer, reader: Node, value: Value, time: int) -> Tensor:
         """A value that exists only inside a node of several calls."""

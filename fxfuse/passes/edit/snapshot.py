@@ -1,0 +1,17 @@
+"""A copy that Inductor keeps. It drops a clone, and saves an input that the graph goes on to overwrite."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fxfuse.kernels.registry import custom_op
+
+
+@custom_op("snapshot")
+def snapshot(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor).copy_(tensor)
+
+
+snapshot.register_fake(lambda tensor: torch.empty_like(tensor))
+snapshot.register_autograd(lambda ctx, grad: grad)
