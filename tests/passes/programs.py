@@ -104,7 +104,7 @@ def matmul(w, x):
         spellings += [
             lambda: f"torch.addmm({w.operand(z)}, {x}, {w.operand(depth, z)}, alpha=2, beta=-1)",
             lambda: f"torch.linalg.multi_dot([{w.operand(z, rows)}, {x}, {w.operand(depth, 2)}])",
-            lambda: f"torch.kron({x}, {w.operand(2, z)})",
+            lambda: f"torch.kron({x}.contiguous(), {w.operand(2, z)}.contiguous())",
             lambda: f"{x}.trace()",
         ]
     return w.let(w.pick(spellings)())
