@@ -16,10 +16,10 @@ from fxfuse.capture.trace import trace
 from fxfuse.cli.inputs import make_inputs
 from fxfuse.cli.models import Example, load_example
 from fxfuse.cli.output import tell
-from fxfuse.internals.fakes import tree_map_only
+from fxfuse.internals.fakes import tensors_in, tree_map_only
 from fxfuse.measure.compare import compare, three_ways
 from fxfuse.measure.meters import describe_machine
-from fxfuse.measure.step import tensors_in, with_gradients
+from fxfuse.measure.step import with_gradients
 from fxfuse.options import OPTION_NAMES, parse_options
 from fxfuse.records import Analysis
 from fxfuse.render.data import analysis_json, as_json

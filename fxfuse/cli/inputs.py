@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fxfuse.kernels import checks
+from fxfuse.kernels import dtypes
 from fxfuse.options import suggestion
 
 # With torch's own names, but for the quantized ones, which need a scale.
@@ -47,7 +47,7 @@ def parse_dtype(text: str) -> torch.dtype:
 
 def parse_model_dtype(text: str) -> torch.dtype:
     dtype = parse_dtype(text)
-    if dtype not in checks.DTYPES:
+    if dtype not in dtypes.DTYPES:
         raise ValueError(f"a model's dtype must be floating point: fp16, bf16, fp32 or fp64, not {text!r}")
     return dtype
 

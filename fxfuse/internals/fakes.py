@@ -71,3 +71,9 @@ def known_scalar(tensor: torch.Tensor) -> Any:
         return None
     with torch.utils._python_dispatch._disable_current_modes():
         return constant.item()
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    if isinstance(tree, torch.Tensor):
+        return [tree]
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+from fxfuse.kernels.dtypes import DTYPES
 
 
 def parse_choice(name: str, value: Any, choices: Collection[str]) -> str:

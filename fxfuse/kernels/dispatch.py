@@ -9,9 +9,9 @@ import os
 import torch
 
 from fxfuse.kernels.checks import parse_choice
+from fxfuse.kernels.dtypes import TRITON_DTYPES
 
 KERNEL_CHOICES = ("auto", "triton", "torch")
-TRITON_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def kernel_choice(kernels: str) -> str:
@@ -49,3 +49,8 @@ def use_triton(kernels: str, like: torch.Tensor, obstacle: str | None = None) ->
     if obstacle and kernels == "triton":
         raise RuntimeError(f'kernels="triton" cannot run: {obstacle}')
     return obstacle is None
+
+
+def plans_triton(dtype: torch.dtype, on_gpu: bool, kernels: str, obstacle: str | None = None) -> bool:
+    """What `use_triton` says of a supported card, known before there is a tensor."""
+    return kernels == "triton" or (kernels == "auto" and on_gpu and dtype in TRITON_DTYPES and not obstacle)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fxfuse.capture.snapshot import Snapshot
-from fxfuse.internals.fakes import tree_leaves, tree_map_only
+from fxfuse.internals.fakes import tensors_in, tree_map_only
 
 Contender = Callable[..., Any]
 
@@ -48,10 +48,6 @@ class Step:
         with self.undone(contender):
             torch.manual_seed(seed)
             return [x.detach().to("cpu", copy=True) for x in self(contender)]
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
 
 
 def with_gradients(inputs: Any) -> Any:

@@ -8,7 +8,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from fxfuse.kernels.checks import DTYPES as DTYPES
+from fxfuse.kernels.dtypes import wide_dtype
 
 
 def check_scale(op: str, scale: float | None) -> None:
@@ -65,10 +65,6 @@ def scale_or_default(scale: float | None, q: Tensor) -> float:
     return q.shape[-1] ** -0.5 if scale is None else scale
 
 
-def wide_dtype(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
-
-
 def empty_results(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     """Room for the result and for each query's log-sum-exp, `[..., N, 1]`."""
-    return q.new_empty(*q.shape[:-1], v.shape[-1]), q.new_empty(*q.shape[:-1], 1, dtype=wide_dtype(q))
+    return q.new_empty(*q.shape[:-1], v.shape[-1]), q.new_empty(*q.shape[:-1], 1, dtype=wide_dtype(q.dtype))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from fxfuse.kernels.attention.arguments import scale_or_default, wide_dtype
+from fxfuse.kernels.attention.arguments import scale_or_default
+from fxfuse.kernels.dtypes import wide_dtype
 
 
 def for_each_query_head(x: Tensor, q: Tensor) -> Tensor:
@@ -15,7 +16,7 @@ def for_each_query_head(x: Tensor, q: Tensor) -> Tensor:
 
 
 def all_scores(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
-    wide = wide_dtype(q)
+    wide = wide_dtype(q.dtype)
     return q.to(wide) @ for_each_query_head(k.to(wide), q).mT * scale_or_default(scale, q)
 
 

@@ -9,7 +9,6 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from fxfuse.kernels.checks import DTYPES as DTYPES
 from fxfuse.kernels.checks import parse_choice, parse_integer
 
 EDGES = ("fill", "clamp", "wrap")

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from fxfuse.kernels.band.design import block_rows
 from fxfuse.kernels.band.edges import Edge, add_rows, overhang, read_rows
-from fxfuse.kernels.band.steps import Box, boxes, step_elements, working_dtype
+from fxfuse.kernels.band.steps import Box, boxes, step_elements
+from fxfuse.kernels.dtypes import wide_dtype
 
 SUM_LENGTH = 64  # a matmul adds in sequence, so longer sums would round worse than `torch.sum` does
 LONG_LANE = 16  # with fewer blocks to a residue, copying their windows costs less than a matmul for each
@@ -62,7 +63,7 @@ class Panel(NamedTuple):
 
     def read_windows(self, operand: Tensor, edge: Edge) -> Tensor:
         rows = read_rows(operand[self.batch], self.first_key, self.key_count, edge)
-        rows = rows.to(working_dtype(rows))
+        rows = rows.to(wide_dtype(rows.dtype))
         return self.windows_of(rows if rows.stride(-1) == 1 else rows.contiguous())
 
     def band_of(self, tiles: Tensor) -> Tensor:
@@ -140,7 +141,7 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
 
 
 def scores(x: Tensor, y: Tensor, out: Tensor, offsets: range, edge: Edge) -> None:
-    depth, scratch = x.shape[-1], x.new_empty(0, dtype=working_dtype(x))
+    depth, scratch = x.shape[-1], x.new_empty(0, dtype=wide_dtype(x.dtype))
     for panel in _panels(x, depth, offsets, block_rows(len(offsets))):
         queries, windows, results = panel.blocks_of(x), panel.read_windows(y, edge), panel.blocks_of(out)
         for box in panel.steps(queries, depth):
@@ -174,7 +175,7 @@ def _weight_tiles(
 
 def apply(p: Tensor, v: Tensor, out: Tensor, offsets: range, edge: Edge, accumulate: bool) -> None:
     depth = v.shape[-1]
-    scratch, products = (p.new_empty(0, dtype=working_dtype(p)) for _ in range(2))
+    scratch, products = (p.new_empty(0, dtype=wide_dtype(p.dtype)) for _ in range(2))
     for panel in _panels(p, depth, offsets, block_rows(len(offsets))):
         windows, results = panel.read_windows(v, edge), panel.blocks_of(out)
         for box, tiles in _weight_tiles(panel, p, depth, offsets, scratch):

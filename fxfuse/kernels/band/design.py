@@ -11,7 +11,7 @@ import torch
 from fxfuse.kernels.band.arguments import offset_runs
 from fxfuse.kernels.band.cost import Work, cpu_seconds, gpu_seconds
 from fxfuse.kernels.band.parts import Band, split_band
-from fxfuse.kernels.dispatch import TRITON_DTYPES
+from fxfuse.kernels.dispatch import plans_triton
 
 MIB = 2**20
 CPU_STEP_BYTES = 6 * MIB  # what one step works on should stay in cache
@@ -52,7 +52,7 @@ def describe(
     apply: bool = False,
 ) -> Design:
     """How scores, or apply, run on `batch` sequences of `queries` rows against `[batch, keys, depth]`."""
-    triton = kernels == "triton" or (kernels == "auto" and on_gpu and dtype in TRITON_DTYPES)
+    triton = plans_triton(dtype, on_gpu, kernels)
     parts = split_band(Band(tuple(offset_runs(None, None, offsets)), (1,)), queries, keys)
     runs = [part.offsets for part in parts if isinstance(part.offsets, range)]
     tiled = sum(_tile_columns(len(run), math.ceil(queries / abs(run.step)), triton) for run in runs)

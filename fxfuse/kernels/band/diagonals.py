@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fxfuse.kernels.band.edges import Edge, add_rows, overhang, read_rows
-from fxfuse.kernels.band.steps import Box, boxes, step_elements, working_dtype
+from fxfuse.kernels.band.steps import Box, boxes, step_elements
+from fxfuse.kernels.dtypes import wide_dtype
 
 
 def _steps(rows: Tensor) -> Iterator[Box]:
@@ -28,7 +29,7 @@ def _shifts(
 
 def scores(x: Tensor, y: Tensor, out: Tensor, offsets: tuple[int, ...], edge: Edge) -> None:
     for box in _steps(x):
-        queries, keys = x[box].to(working_dtype(x)), y[box[:-1]]
+        queries, keys = x[box].to(wide_dtype(x.dtype)), y[box[:-1]]
         products = queries.new_empty(queries.shape)
         columns = queries.new_full((len(offsets), *queries.shape[:-1]), edge.value)
         for column, rows, start, count in _shifts(box, offsets, y.shape[-2], edge):
@@ -39,7 +40,7 @@ def scores(x: Tensor, y: Tensor, out: Tensor, offsets: tuple[int, ...], edge: Ed
 
 def apply(p: Tensor, v: Tensor, out: Tensor, offsets: tuple[int, ...], edge: Edge, accumulate: bool) -> None:
     for box in _steps(out):
-        weights, values, total = p[box].to(working_dtype(p)), v[box[:-1]], out[box].to(working_dtype(p))
+        weights, values, total = p[box].to(wide_dtype(p.dtype)), v[box[:-1]], out[box].to(wide_dtype(p.dtype))
         if not accumulate:
             total.zero_()
         for column, rows, start, count in _shifts(box, offsets, v.shape[-2], edge):

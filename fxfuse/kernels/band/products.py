@@ -10,8 +10,8 @@ from torch import Tensor
 from fxfuse.kernels.band import blocked, diagonals
 from fxfuse.kernels.band.edges import Edge, add_rows
 from fxfuse.kernels.band.parts import Band, Part, split_band, width_of
-from fxfuse.kernels.band.steps import working_dtype
 from fxfuse.kernels.dispatch import use_triton
+from fxfuse.kernels.dtypes import wide_dtype
 
 
 def scores(x: Tensor, y: Tensor, band: Band, edge: Edge, kernels: str) -> Tensor:
@@ -34,7 +34,7 @@ def apply(p: Tensor, v: Tensor, band: Band, edge: Edge, kernels: str) -> Tensor:
     # A tile multiplies every row by zeros too, which would turn infinite padding into NaN.
     parts = split_band(band, p.shape[-2], v.shape[-2], tiles=math.isfinite(edge.value))
     accumulate = _share_rows(parts)
-    out = p.new_zeros(shape, dtype=working_dtype(p)) if accumulate else p.new_empty(shape)
+    out = p.new_zeros(shape, dtype=wide_dtype(p.dtype)) if accumulate else p.new_empty(shape)
     for part in parts:
         operands = _columns(p, part), _heads(v, part), _heads(out, part)
         _method(part, triton).apply(*operands, part.offsets, edge, accumulate)
@@ -49,7 +49,7 @@ def spread(p: Tensor, x: Tensor, keys: int, band: Band, edge: Edge, kernels: str
         return x.new_zeros(shape)
     parts = split_band(band, x.shape[-2], keys)
     accumulate = _share_rows(parts) or edge.reads_rows or not triton
-    out = x.new_zeros(shape, dtype=working_dtype(x)) if accumulate else x.new_empty(shape)
+    out = x.new_zeros(shape, dtype=wide_dtype(x.dtype)) if accumulate else x.new_empty(shape)
     for part in parts:
         method, operands = _method(part, triton), (_columns(p, part), _heads(x, part))
         if not triton:

@@ -6,20 +6,16 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-import torch
 from torch import Tensor
 
 from fxfuse.kernels.band.design import step_bytes
+from fxfuse.kernels.dtypes import wide_dtype
 
 Box = tuple[slice, ...]
 
 
-def working_dtype(like: Tensor) -> torch.dtype:
-    return torch.promote_types(like.dtype, torch.float32)
-
-
 def step_elements(like: Tensor) -> int:
-    return step_bytes(not like.is_cpu) // working_dtype(like).itemsize
+    return step_bytes(not like.is_cpu) // wide_dtype(like.dtype).itemsize
 
 
 def boxes(shape: Sequence[int], capacity: int) -> Iterator[Box]:

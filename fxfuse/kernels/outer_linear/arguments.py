@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fxfuse.kernels.checks import DTYPES as DTYPES
 from fxfuse.kernels.checks import check_floats
 
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fxfuse.kernels.outer_linear.design import Design, Order, wide_dtype
+from fxfuse.kernels.dtypes import wide_dtype
+from fxfuse.kernels.outer_linear.design import Design, Order
 from fxfuse.kernels.outer_linear.panel import Panel, dense
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from fxfuse.errors import MemoryBudgetError
+from fxfuse.kernels.dtypes import wide_dtype
 
 MIB = 2**20
 # A CPU's block should stay in cache. A GPU's is large: one that fits L2 takes less time than its launches.
@@ -177,10 +178,6 @@ def _cpu_widens(dtype: torch.dtype, limit: int) -> bool:
     native = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
     # bf16 goes to oneDNN, whose workspace is not known beforehand, so it needs room to spare.
     return not (dtype == torch.bfloat16 and native and limit >= 2 * CPU_SCRATCH_BYTES)
-
-
-def wide_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 @functools.lru_cache(maxsize=1024)

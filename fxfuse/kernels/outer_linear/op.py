@@ -11,11 +11,12 @@ from torch import Tensor
 
 from fxfuse.kernels.checks import expanded, with_same_batch
 from fxfuse.kernels.dispatch import kernel_choice, use_triton
+from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.kernels.gradients import differentiable_gradients
 from fxfuse.kernels.launch import gpu_of
 from fxfuse.kernels.outer_linear import arguments, blocked
 from fxfuse.kernels.outer_linear.blocked import Needs, Operands
-from fxfuse.kernels.outer_linear.design import Design, choose_design, wide_dtype
+from fxfuse.kernels.outer_linear.design import Design, choose_design
 from fxfuse.kernels.outer_linear.reference import outer_linear_reference
 from fxfuse.kernels.registry import custom_op
 

@@ -18,8 +18,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.kernels.outer_linear import products
-from fxfuse.kernels.outer_linear.design import Design, wide_dtype
+from fxfuse.kernels.outer_linear.design import Design
 
 T = TypeVar("T")
 

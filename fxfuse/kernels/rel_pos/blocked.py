@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fxfuse.kernels.attention.arguments import wide_dtype
 from fxfuse.kernels.attention.dense import (
     LOG2_E,
     Heads,
@@ -18,6 +17,7 @@ from fxfuse.kernels.attention.dense import (
     head_groups,
     step_elements,
 )
+from fxfuse.kernels.dtypes import wide_dtype
 
 Queries = tuple[slice, slice, slice]
 SDPA_BLOCK = 64
@@ -47,7 +47,7 @@ def _base_2_bias(rows: Tensor, columns: Tensor) -> Tensor:
 
 
 def _wide(index: tuple[slice, ...], *tensors: Tensor) -> list[Tensor]:
-    return [x[index].to(wide_dtype(x)) for x in tensors]
+    return [x[index].to(wide_dtype(x.dtype)) for x in tensors]
 
 
 def add_terms(scores: Tensor, rows: Tensor, columns: Tensor, out: Tensor) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from fxfuse.kernels.attention.design import BLOCKED, TRITON_FLASH, head_obstacle, plans_triton
+from fxfuse.kernels.attention.design import BLOCKED, TRITON_FLASH, head_obstacle
+from fxfuse.kernels.dispatch import plans_triton
 
 WIDEST_GRID = 4096  # a tile of the bias kernels holds whole rows of the grid
 

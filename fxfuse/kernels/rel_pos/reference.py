@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from fxfuse.kernels.attention.arguments import wide_dtype
 from fxfuse.kernels.attention.reference import all_scores, weighted_values
+from fxfuse.kernels.dtypes import wide_dtype
 
 
 def rel_pos_bias_reference(scores: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    grid = scores.to(wide_dtype(scores)).unflatten(-1, (rows.shape[-1], columns.shape[-1]))
+    grid = scores.to(wide_dtype(scores.dtype)).unflatten(-1, (rows.shape[-1], columns.shape[-1]))
     return (grid + rows[..., None] + columns[..., None, :]).flatten(-2).to(scores.dtype)
 
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from fxfuse.kernels.checks import check_writable
-from fxfuse.kernels.dispatch import TRITON_DTYPES, use_triton
+from fxfuse.kernels.dispatch import use_triton
+from fxfuse.kernels.dtypes import TRITON_DTYPES
 from fxfuse.kernels.gradients import differentiable_gradients
 from fxfuse.kernels.memory import apart_from
 from fxfuse.kernels.registry import custom_op

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fxfuse.kernels.attention.arguments import wide_dtype
 from fxfuse.kernels.attention.dense import by_key_head
 from fxfuse.kernels.attention.reference import for_each_query_head
+from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.kernels.window_attention.window import Window
 
 RULES = ("zero", "nan", "mean", "additive_nan", "additive_mean")
@@ -26,7 +26,7 @@ class BlindRows:
     reaches_scores: bool  # a mask that is added lets the gradient through, and one that is filled in does not
 
     def fill(self, out: Tensor, v: Tensor) -> None:
-        mean = v.sum(2, keepdim=True, dtype=wide_dtype(v)).mul_(self.weight).to(v.dtype)
+        mean = v.sum(2, keepdim=True, dtype=wide_dtype(v.dtype)).mul_(self.weight).to(v.dtype)
         torch.where(self.mask, for_each_query_head(mean, out), out, out=out)
 
     def cleared(self, x: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ class BlindRows:
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float, gradients: Sequence[Tensor]
     ) -> None:
         grad_q, grad_k, grad_v = gradients
-        wide = wide_dtype(q)
+        wide = wide_dtype(q.dtype)
         weighted = by_key_head((grad.to(wide) * self.weight).masked_fill_(~self.mask, 0), k)
         grad_v += weighted.sum(2, keepdim=True)
         if self.reaches_scores:

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fxfuse.kernels.attention.arguments import wide_dtype
 from fxfuse.kernels.attention.dense import (
     LOG2_E,
     Heads,
@@ -24,6 +23,7 @@ from fxfuse.kernels.attention.dense import (
     logits_of,
     step_elements,
 )
+from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.kernels.window_attention.window import Window
 
 
@@ -43,7 +43,7 @@ class Spans(NamedTuple):
         return self._split(x[(*self.heads, self.positions)])
 
     def read(self, x: Tensor) -> Tensor:
-        return self._split(x[(*self.heads, self.positions)].to(wide_dtype(x)))
+        return self._split(x[(*self.heads, self.positions)].to(wide_dtype(x.dtype)))
 
     def add_to(self, total: Tensor, parts: Tensor) -> None:
         view = self.view(total)
@@ -84,7 +84,7 @@ def _steps(q: Tensor, k: Tensor, window: Window) -> Iterator[tuple[Spans, Spans,
     group = q.shape[1] // k.shape[1]
     rows = _block_rows(window, step_elements(q) // group)
     band = q.new_ones(rows, rows + window.width - 1, dtype=torch.bool).triu_().tril_(window.width - 1)
-    band = q.new_zeros(band.shape, dtype=wide_dtype(q)).masked_fill_(~band, -torch.inf)
+    band = q.new_zeros(band.shape, dtype=wide_dtype(q.dtype)).masked_fill_(~band, -torch.inf)
     for run in _runs(window, rows):
         cut = (run.keys.start - run.queries.start - window.first) // window.dilation
         mask = band[: len(run.queries), cut : cut + len(run.keys)]
@@ -150,7 +150,7 @@ def backward(
 ) -> None:
     q, k, v = operands
     grad_q, grad_k, grad_v = gradients
-    sum_k, sum_v = (x.to(wide_dtype(x)).zero_() for x in (grad_k, grad_v))
+    sum_k, sum_v = (x.to(wide_dtype(x.dtype)).zero_() for x in (grad_k, grad_v))
     if window.may_be_blind:
         grad_q.zero_()
     for queries, keys, mask in _steps(q, k, window):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from fxfuse.kernels.attention.design import BLOCKED, TORCH_FLASH, TRITON_FLASH, head_obstacle, plans_triton
+from fxfuse.kernels.attention.design import BLOCKED, TORCH_FLASH, TRITON_FLASH, head_obstacle
+from fxfuse.kernels.dispatch import plans_triton
 from fxfuse.kernels.window_attention.window import Window
 
 WIDE_WINDOW = 1024

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element
-from fxfuse.kernels.attention.arguments import wide_dtype
 from fxfuse.kernels.band.design import describe
 from fxfuse.kernels.band.op import band_apply, band_scores
+from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.passes.algebra.as_written import cost_as_written
 from fxfuse.passes.attention.cost import as_written, count_scores, softmax_cost
 from fxfuse.passes.attention.endings import Attention
@@ -118,7 +118,7 @@ class _Banded:
         v = self.operands.v(emit, for_each_query_head=True)
         result = band_apply(weights.to(v.dtype), v, offsets=self.offsets, kernels=self.site.options.kernels)
         if is_blind is not None:
-            mean = v.sum(-2, keepdim=True, dtype=wide_dtype(v)) * self._blind_weight(v.shape[-2])
+            mean = v.sum(-2, keepdim=True, dtype=wide_dtype(v.dtype)) * self._blind_weight(v.shape[-2])
             result = torch.where(is_blind, mean.to(v.dtype), result)
         return self.operands.result(emit, result)
 
@@ -150,7 +150,9 @@ class _Banded:
         q, k = operands.q(emit), operands.k(emit, for_each_query_head=True)
         if q.dtype == torch.float16 and abs(scale) < 1:  # the unscaled scores may overflow
             q, scale = q * scale, 1
-        logits = band_scores(q, k, offsets=self.offsets, kernels=self.site.options.kernels).to(wide_dtype(q))
+        logits = band_scores(q, k, offsets=self.offsets, kernels=self.site.options.kernels).to(
+            wide_dtype(q.dtype)
+        )
         logits = logits if scale == 1 else logits * scale
         logits = cap.scaled(emit, logits.tanh()) if cap else logits
         columns, visible = self._columns(emit, q.device)

@@ -10,7 +10,7 @@ import torch
 from fxfuse.ir.index import axes_in
 from fxfuse.ir.terms import Element, Pointwise
 from fxfuse.ir.values import Op
-from fxfuse.kernels.attention.arguments import DTYPES
+from fxfuse.kernels.dtypes import DTYPES
 from fxfuse.kernels.rel_pos.design import bias_implementation
 from fxfuse.kernels.rel_pos.op import rel_pos_bias
 from fxfuse.passes.algebra.as_written import cost_as_written, fuses_onward

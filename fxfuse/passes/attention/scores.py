@@ -9,7 +9,7 @@ import torch
 from fxfuse.ir.index import Index
 from fxfuse.ir.terms import Element, Total
 from fxfuse.ir.values import Op
-from fxfuse.kernels.attention.arguments import DTYPES
+from fxfuse.kernels.dtypes import DTYPES
 from fxfuse.passes.algebra.expander import Expander
 from fxfuse.passes.algebra.product import Product, product_of
 from fxfuse.passes.attention.endings import Attention

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element, Gathered
 from fxfuse.ir.values import Op
-from fxfuse.kernels.band.arguments import DTYPES
+from fxfuse.kernels.dtypes import DTYPES
 from fxfuse.passes.algebra.sources import TOTALS
 from fxfuse.passes.band import candidates
 from fxfuse.passes.band.masked import masked_apply

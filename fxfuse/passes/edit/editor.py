@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from fxfuse.internals.aten import call_again
 from fxfuse.internals.autograd import is_saved_by_its_maker, without_autocast
-from fxfuse.internals.fakes import faking, tree_map_only
+from fxfuse.internals.fakes import faking, tensors_in, tree_map_only
 from fxfuse.internals.switches import autocast_switched_off
 from fxfuse.internals.symbols import Symbols
 from fxfuse.ir.index import axes_in
@@ -27,7 +27,7 @@ from fxfuse.passes.edit.liveness import Liveness
 from fxfuse.passes.edit.snapshot import snapshot
 from fxfuse.passes.edit.tracer import Tracer, nodes_added_before
 from fxfuse.passes.flow.flow import Flow
-from fxfuse.passes.flow.recording import Recordings, tensors_in
+from fxfuse.passes.flow.recording import Recordings
 from fxfuse.passes.flow.targets import name_of, reads_layout
 from fxfuse.passes.shape_prop import fake_of
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from torch.fx import Node
 
+from fxfuse.internals.fakes import tensors_in
 from fxfuse.ir.values import Storage
 from fxfuse.passes.flow.flow import Flow
-from fxfuse.passes.flow.recording import Recordings, tensors_in
+from fxfuse.passes.flow.recording import Recordings
 from fxfuse.passes.shape_prop import fake_of
 
 

@@ -16,8 +16,8 @@ from torch.fx.proxy import GraphAppendingTracer
 from torch.overrides import TorchFunctionMode
 
 from fxfuse.internals.aten import is_operator
+from fxfuse.internals.fakes import tensors_in
 from fxfuse.internals.symbols import SYMBOLIC, expression_of, proxy_for
-from fxfuse.passes.flow.recording import tensors_in
 from fxfuse.passes.shape_prop import annotate_new, fake_of
 
 _AS_OPERATOR: dict[str, Any] = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}

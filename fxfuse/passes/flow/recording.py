@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
 from fxfuse.internals.aten import Call, changes_metadata, record_calls
-from fxfuse.internals.fakes import FakeTensorMode, is_ordinary, storage_key, tree_leaves
+from fxfuse.internals.fakes import FakeTensorMode, is_ordinary, storage_key, tensors_in
 from fxfuse.internals.symbols import expression_of
 from fxfuse.ir.values import Mode
 from fxfuse.passes.flow import targets
@@ -38,12 +38,6 @@ class Recording:
     result: Any
     calls: list[Call] = field(default_factory=list)
     unread: frozenset[int] = frozenset()  # ids of the inputs whose elements it does not read
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    if isinstance(tree, Tensor):
-        return [tree]
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def argument_nodes(node: Node) -> list[Node]:

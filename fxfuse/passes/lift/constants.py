@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from fxfuse.internals.aten import call_again
-from fxfuse.internals.fakes import known_scalar, tree_leaves, tree_map_only
+from fxfuse.internals.fakes import known_scalar, tensors_in, tree_leaves, tree_map_only
 from fxfuse.internals.symbols import SYMBOLIC
 from fxfuse.ir.values import Op, Storage, Value
-from fxfuse.passes.flow.recording import tensors_in
 
 _MOST_BYTES = 2**29  # in all, on the host
 

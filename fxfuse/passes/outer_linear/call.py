@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fxfuse.ir.index import Axis, Index, axes_in
 from fxfuse.ir.terms import Element
-from fxfuse.kernels.outer_linear.design import wide_dtype
+from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.kernels.outer_linear.op import outer_linear
 from fxfuse.options import Options
 from fxfuse.passes.algebra.expander import Expander

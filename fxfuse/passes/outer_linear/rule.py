@@ -11,7 +11,7 @@ from fxfuse.errors import MemoryBudgetError
 from fxfuse.ir.index import axes_in
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
-from fxfuse.kernels.outer_linear.arguments import DTYPES
+from fxfuse.kernels.dtypes import DTYPES, wide_dtype
 from fxfuse.kernels.outer_linear.design import Design, Sizes, choose_design
 from fxfuse.passes.algebra.as_written import cost_as_written
 from fxfuse.passes.algebra.expander import PRODUCTS, Expander
@@ -113,7 +113,7 @@ def _work_dtype(expander: Expander, call: Call, ops: set[Op]) -> torch.dtype:
     operands = [chunk.operands[name] for chunk in call.chunks for name in ("a", "b", "weight")]
     if dtype == torch.float16:  # a sum or a factor that the original kept in range may overflow
         is_moved = any(op.name == "mean" for op in ops) or any(x.divisors or x.factors[1:] for x in operands)
-        return torch.promote_types(work, torch.float32) if is_moved else work
+        return wide_dtype(work) if is_moved else work
     is_exact = all(_was(expander, factor, dtype) for operand in operands for factor in operand.factors)
     return dtype if dtype == torch.bfloat16 and is_exact else work
 

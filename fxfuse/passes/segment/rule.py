@@ -11,7 +11,7 @@ from fxfuse.internals.guards import can_guard_apart, guard_apart
 from fxfuse.ir.index import axes_in
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op, Value
-from fxfuse.kernels.dispatch import TRITON_DTYPES
+from fxfuse.kernels.dispatch import plans_triton
 from fxfuse.passes.algebra.product import product_of
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
@@ -175,9 +175,7 @@ def _proposal(
     def build(emit: Emitter) -> Labeled:
         return match.emit(emit, kernels, in_place).to(root.dtype)
 
-    is_triton = kernels == "triton" or (
-        kernels == "auto" and site.machine.on_gpu and match.dtype in TRITON_DTYPES
-    )
+    is_triton = plans_triton(match.dtype, site.machine.on_gpu, kernels)
     summary = f"{spelling} as one segment_mul{'_' * in_place}"
     implementation = "Triton" if is_triton else "PyTorch, by segment"
     return Proposal(root, build, summary, implementation, before, after, op, writes=tuple(writes))
