@@ -101,7 +101,7 @@ class Driver:
             if proposal.writes:
                 site.sweep.editor.update(proposal.root, site.node, proposal.build, proposal.writes)
             else:
-                site.sweep.editor.replace(proposal.root, site.node, proposal.build, proposal.saves_a_clone)
+                site.sweep.editor.replace(proposal.root, site.node, proposal.build)
             findings.rewrites.append(_record(kind, site, proposal))
 
     def _drop_needless(self, copies: list[Node]) -> None:

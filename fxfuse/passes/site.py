@@ -42,7 +42,6 @@ class Proposal:
     op: Op | None = None  # whose line the report gives, if not the site's
     notes: tuple[str, ...] = ()
     writes: tuple[Op, ...] = ()  # if there are any, `build` makes them instead, on the root's value in place
-    saves_a_clone: bool = False  # of its result, for the backward; Inductor saves the result itself instead
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from fxfuse.kernels.dispatch import kernel_choice, use_triton
 from fxfuse.kernels.gradients import differentiable_gradients
 from fxfuse.kernels.memory import apart_from, with_huge_pages
 from fxfuse.kernels.registry import custom_op
+from fxfuse.kernels.snapshot import snapshot
 from fxfuse.kernels.rel_pos import blocked
 from fxfuse.kernels.rel_pos.design import grid_obstacle
 from fxfuse.kernels.rel_pos.reference import rel_pos_attention_reference
@@ -199,7 +200,7 @@ def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Ten
     *operands, ctx.scale, ctx.kernels = inputs
     out, log_sum = output
     ctx.mark_non_differentiable(log_sum)
-    ctx.save_for_backward(*operands, out.clone(), log_sum)  # the caller may write to the result
+    ctx.save_for_backward(*operands, snapshot(out), log_sum)  # the caller may write to the result
 
 
 def _attention_gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:

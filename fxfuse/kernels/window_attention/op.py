@@ -17,6 +17,7 @@ from fxfuse.kernels.checks import check_matrices, expanded, parse_choice, parse_
 from fxfuse.kernels.dispatch import kernel_choice, use_triton
 from fxfuse.kernels.gradients import differentiable_gradients
 from fxfuse.kernels.registry import custom_op
+from fxfuse.kernels.snapshot import snapshot
 from fxfuse.kernels.window_attention import blind_rows, blocked
 from fxfuse.kernels.window_attention.design import prefers_torch_flash
 from fxfuse.kernels.window_attention.reference import window_attention_reference
@@ -175,7 +176,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     q, k, v, padding, *ctx.settings = inputs
     out, log_sum = output
     ctx.mark_non_differentiable(log_sum)
-    ctx.save_for_backward(q, k, v, out.clone(), log_sum, padding)  # the caller may write to the result
+    ctx.save_for_backward(q, k, v, snapshot(out), log_sum, padding)  # the caller may write to the result
 
 
 def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:

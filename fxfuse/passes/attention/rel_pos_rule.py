@@ -72,7 +72,7 @@ def rel_pos(site: Site) -> Proposal | None:
     depths = site.count(operands.depth), site.count(operands.value_depth)
     design = attention_implementation(*depths, dtype, site.machine.on_gpu, kernels)
     summary = f"attention with {grid.describe(site)}"
-    return Proposal(attention.root, build, summary, design, before, after, attention.op, saves_a_clone=True)
+    return Proposal(attention.root, build, summary, design, before, after, attention.op)
 
 
 def _obstacle(site: Site, attention: Attention, scores: Scores) -> str | None:

@@ -129,4 +129,4 @@ def _fused(site: Site, attention: Attention, operands: Operands, window: Window)
         padded=window.is_padded,
     )
     summary = f"attention to {window.describe(site)}"
-    return Proposal(attention.root, build, summary, design, before, after, attention.op, saves_a_clone=True)
+    return Proposal(attention.root, build, summary, design, before, after, attention.op)

@@ -81,7 +81,7 @@ def band_attention(site: Site) -> Proposal | None:
     after = Cost(flops=2 * weights * (width + value_width))
     before = after + holding(2 * weights * root.dtype.itemsize)
     summary = f"a softmax over {len(offsets)} diagonals"
-    return Proposal(root, build, summary, design, before, after, softmax, saves_a_clone=True)
+    return Proposal(root, build, summary, design, before, after, softmax)
 
 
 def _before_softmax(site: Site, weights: Element) -> tuple[Op, Element] | None:

@@ -24,7 +24,7 @@ from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.edit.layout import is_dense, laid_out_like, memory_order
 from fxfuse.passes.edit.liveness import Liveness
-from fxfuse.passes.edit.snapshot import snapshot
+from fxfuse.kernels.snapshot import snapshot
 from fxfuse.passes.edit.tracer import Tracer, nodes_added_before
 from fxfuse.passes.flow.flow import Flow
 from fxfuse.passes.flow.recording import Recordings
@@ -60,7 +60,7 @@ class Editor:
         later = [op for op in value.readers if op.time >= end]
         return not value.escapes and not any(op.is_view or op.written for op in later)
 
-    def replace(self, root: Element, node: Node, build: Build, saves_a_clone: bool) -> None:
+    def replace(self, root: Element, node: Node, build: Build) -> None:
         """From `node` on, the root's value is what `build` gives. It runs just before `node`."""
         with self.emitting(node, root.value.fake.device) as (emit, tracer):
             result = build(emit)
@@ -68,9 +68,7 @@ class Editor:
                 result = emit.grouped(result, [axes_in([entry]) for entry in root.index])
             assert result.dtype == root.dtype and result.ndim == root.value.ndim
             result = laid_out_like(result, root.value.fake, self._symbols)
-            new = tracer.node_of(
-                self._safe_to_write(result, root, node, saves_a_clone and self._for_inductor)
-            )
+            new = tracer.node_of(self._safe_to_write(result, root, node))
         for holder in self._holders(root.value):
             if self.flow.value_of(holder) is root.value:
                 self.redirect(holder, new)
@@ -140,14 +138,12 @@ class Editor:
         later = (x.op for x in views if x.op and x.op.time >= end and x.op.node in self.liveness.live)
         return product(value.shape) != product(whole.shape) and any(op.name == "as_strided" for op in later)
 
-    def _safe_to_write(self, result: Tensor, root: Element, node: Node, is_saved: bool) -> Tensor:
+    def _safe_to_write(self, result: Tensor, root: Element, node: Node) -> Tensor:
         """Later code may write the value in place, which the new code's backward might not survive."""
         storage = root.value.storage
         if any(write.time >= root.time for write in storage.writes):
             return result.clone() if self.flow.modes[node].grad else result
-        if _leaves_the_graph(storage) and (
-            is_saved and result.requires_grad or is_saved_by_its_maker(result)
-        ):
+        if _leaves_the_graph(storage) and is_saved_by_its_maker(result):
             return result.neg().neg_()  # Inductor would drop a clone, and return the memory that it saves
         return result
 

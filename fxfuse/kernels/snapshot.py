@@ -1,4 +1,4 @@
-"""A copy that Inductor keeps. It drops a clone, and saves an input that the graph goes on to overwrite."""
+"""A copy for the backward to save. Inductor would drop a clone, and save memory that is written later."""
 
 from __future__ import annotations
 
