@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
+_HUGE_PAGE_FAULTS = 0.3  # of the time that small pages take
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -20,6 +22,10 @@ class Machine:
     tile: int  # a matmul with a side much shorter than this runs below its rate
     transpose_slowdown: float  # of a copy that changes the innermost axis, against one that does not
     fuses: bool = True
+
+    def with_huge_pages(self) -> Machine:
+        """For the results of fxfuse's own ops."""
+        return replace(self, fault_bandwidth=self.fault_bandwidth / _HUGE_PAGE_FAULTS)
 
     def matmul_rate(self, dtype: torch.dtype) -> float:
         if dtype.is_complex:

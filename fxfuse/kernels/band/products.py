@@ -12,12 +12,13 @@ from fxfuse.kernels.band.edges import Edge, add_rows
 from fxfuse.kernels.band.parts import Band, Part, split_band, width_of
 from fxfuse.kernels.dispatch import use_triton
 from fxfuse.kernels.dtypes import wide_dtype
+from fxfuse.kernels.memory import with_huge_pages
 
 
 def scores(x: Tensor, y: Tensor, band: Band, edge: Edge, kernels: str) -> Tensor:
     """`out[i, w] = x[i] · y[i + offset[w]]`."""
     triton = use_triton(kernels, x) and y.numel() > 0
-    out = x.new_empty((*x.shape[:-1], width_of(band.runs)))
+    out = with_huge_pages(x.new_empty((*x.shape[:-1], width_of(band.runs))))
     if out.numel():
         for part in split_band(band, x.shape[-2], y.shape[-2]):
             operands = _heads(x, part), _heads(y, part), _columns(out, part)

@@ -14,6 +14,7 @@ from fxfuse.kernels.dispatch import kernel_choice, use_triton
 from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.kernels.gradients import differentiable_gradients
 from fxfuse.kernels.launch import gpu_of
+from fxfuse.kernels.memory import with_huge_pages
 from fxfuse.kernels.outer_linear import arguments, blocked
 from fxfuse.kernels.outer_linear.blocked import Needs, Operands
 from fxfuse.kernels.outer_linear.design import Design, choose_design
@@ -104,7 +105,7 @@ def _forward(
     kernels: str,
     memory_budget: int | None,
 ) -> Tensor:
-    out = _empty_result(a, b, weight)
+    out = with_huge_pages(_empty_result(a, b, weight))
     if a.numel() and b.numel() and weight.numel():
         for part, *views in _with_one_batch_axis(out, a, b, divisor, batch=a.shape[:-3]):
             operands = _operands(weight, *views)

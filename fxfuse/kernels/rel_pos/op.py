@@ -17,10 +17,10 @@ from fxfuse.kernels.dispatch import kernel_choice, use_triton
 from fxfuse.kernels.gradients import differentiable_gradients
 from fxfuse.kernels.memory import apart_from, with_huge_pages
 from fxfuse.kernels.registry import custom_op
-from fxfuse.kernels.snapshot import snapshot
 from fxfuse.kernels.rel_pos import blocked
 from fxfuse.kernels.rel_pos.design import grid_obstacle
 from fxfuse.kernels.rel_pos.reference import rel_pos_attention_reference
+from fxfuse.kernels.snapshot import snapshot
 
 
 def rel_pos_bias(

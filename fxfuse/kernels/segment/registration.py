@@ -16,7 +16,7 @@ from fxfuse.kernels.checks import check_writable
 from fxfuse.kernels.dispatch import use_triton
 from fxfuse.kernels.dtypes import TRITON_DTYPES
 from fxfuse.kernels.gradients import differentiable_gradients
-from fxfuse.kernels.memory import apart_from
+from fxfuse.kernels.memory import apart_from, with_huge_pages
 from fxfuse.kernels.registry import custom_op
 from fxfuse.kernels.segment import blocked
 from fxfuse.kernels.segment.offsets import checked_offsets
@@ -88,9 +88,8 @@ def scale(
     kernels: str,
     dtype: torch.dtype,
 ) -> Tensor:
-    return _scale_into(
-        _empty_result(packed, dtype), packed, weights, bounds, are_lengths, dim, divide, kernels
-    )
+    out = with_huge_pages(_empty_result(packed, dtype))
+    return _scale_into(out, packed, weights, bounds, are_lengths, dim, divide, kernels)
 
 
 @custom_op("segment_mul_", mutates=("packed",))
@@ -115,7 +114,7 @@ def _backward(
 ) -> list[Tensor]:
     """The gradient of `weights` and, if needed, that of `packed`. Both operands arrive conjugated."""
     path, offsets = _path_and_offsets(packed, weights, bounds, are_lengths, dim, kernels)
-    grad_packed = [_empty_grad_packed(grad, packed)] if needs_packed else []
+    grad_packed = [with_huge_pages(_empty_grad_packed(grad, packed))] if needs_packed else []
     widest = torch.promote_types(torch.promote_types(grad.dtype, weights.dtype), torch.float32)
     sums = weights.new_empty(weights.shape, dtype=widest)
     grad, packed, weights, by_segment = (_segments_first(x, dim) for x in (grad, packed, weights, sums))

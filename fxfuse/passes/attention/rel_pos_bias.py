@@ -26,7 +26,6 @@ from fxfuse.planner.cost import Cost, loop_cost
 
 _MOST_TERMS = 4
 _CALLS = 5  # the op's overhead, in launches
-_HUGE_PAGE_FAULTS = 0.3  # of the time that small pages take
 
 
 def biased_scores(site: Site) -> Proposal | None:
@@ -131,8 +130,7 @@ def _may_overwrite(site: Site, scores: Element, ops: list[Op]) -> bool:
 
 def _cost(site: Site, root: Element, in_place: bool) -> Cost:
     size = site.count(root.axes) * root.dtype.itemsize
-    fresh = loop_cost(site.machine, size, size, 2 * site.count(root.axes))
-    moving = loop_cost(site.machine, 2 * size, 0, fresh.flops)
-    faults = 0 if in_place else _HUGE_PAGE_FAULTS * (fresh.seconds - moving.seconds)
+    fresh = 0 if in_place else size
+    moving = loop_cost(site.machine.with_huge_pages(), 2 * size - fresh, fresh, 2 * site.count(root.axes))
     summing = loop_cost(site.machine, size, 0).seconds * site.needs_grad(site.value)
-    return replace(moving, seconds=moving.seconds + faults + summing + _CALLS * site.machine.launch_seconds)
+    return replace(moving, seconds=moving.seconds + summing + _CALLS * site.machine.launch_seconds)

@@ -20,11 +20,11 @@ from fxfuse.ir.index import axes_in
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op, Storage, Value
+from fxfuse.kernels.snapshot import snapshot
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.edit.layout import is_dense, laid_out_like, memory_order
 from fxfuse.passes.edit.liveness import Liveness
-from fxfuse.kernels.snapshot import snapshot
 from fxfuse.passes.edit.tracer import Tracer, nodes_added_before
 from fxfuse.passes.flow.flow import Flow
 from fxfuse.passes.flow.recording import Recordings

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
+
 from fxfuse.ir.index import axes_in
 from fxfuse.ir.sizes import product
 from fxfuse.ir.values import Op, Value
 from fxfuse.kernels.segment.blocked import LONG_SEGMENT_WEIGHTS
+from fxfuse.passes.algebra.as_written import fuses_onward
 from fxfuse.passes.lift.assembly import JOINS
 from fxfuse.passes.segment.match import Match
 from fxfuse.passes.site import Site
@@ -40,13 +43,23 @@ class Costs:
         return loop_cost(self._machine, self._bytes, self._bytes) + holding(self._bytes)
 
     def as_op(self, in_place: bool) -> Cost:
-        cost = self._launches(_CALL_LAUNCHES) + self._pass(in_place and not self._trains)
+        fresh = loop_cost(self._machine.with_huge_pages(), self._bytes, self._bytes, self._elements)
+        cost = self._pass(in_place=True) if in_place and not self._trains else fresh
+        cost += self._launches(_CALL_LAUNCHES) + (Cost() if in_place else self._fusion_lost())
         if not self._machine.on_gpu:  # a call for each long segment, or else gathered weights
             weights = self._rows * self._site.count(axes_in(self._match.segments.others))
             cost += self._launches(min(self._count, weights / LONG_SEGMENT_WEIGHTS))
         if in_place and self._trains:
             cost += self._copy()
         return cost.with_gradients(self._trains)
+
+    def _fusion_lost(self) -> Cost:
+        """Inductor would not have stored a pointwise operand, or a result that only loops read."""
+        site, packed = self._site, self._match.packed.value
+        maker = packed.storage.values[0].op
+        is_pointwise = maker is not None and torch.Tag.pointwise in getattr(maker.target, "tags", ())
+        unstored = fuses_onward(site, site.value, site.flow.times[site.node].stop)
+        return Cost(self._pass().seconds * (unstored + (is_pointwise and fuses_onward(site, packed, 0))))
 
     def repeating(self, temporaries: list[Value], in_place: bool) -> Cost:
         """Inductor fuses away all these temporaries but the ids inside a `repeat_interleave`."""

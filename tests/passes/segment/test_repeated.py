@@ -176,3 +176,17 @@ def test_an_einsum_that_only_scales(equation, shape, fires):
         function, torch.randn(9, 4), torch.randn(3, *shape), torch.tensor([2, 0, 7])
     )
     assert ("segment" in rewritten.kinds) == fires
+
+
+@torch.no_grad()
+def test_wide_rows_are_left_to_inductor_where_it_can_fuse_them():
+    arguments = [torch.empty(shape, device="meta") for shape in [(2**16, 1024), (16,)]]
+    arguments.append(torch.empty(16, dtype=torch.int64, device="meta"))
+
+    def kinds(function):
+        return [rewrite.kind for rewrite in fxfuse.explain(function, arguments, target="cpu").rewrites]
+
+    scaled = SPELLINGS["method"]
+    assert kinds(scaled) == ["segment"]
+    assert kinds(lambda x, w, n: scaled(x, w, n).relu()) == []
+    assert kinds(lambda x, w, n: scaled(x.exp(), w, n)) == []
