@@ -146,10 +146,19 @@ def test_lengths_that_do_not_fit_still_raise():
         fast(*inputs()[:2], LENGTHS + 1)
 
 
-@pytest.mark.parametrize(("shape", "fires"), [((2**24,), True), ((2**14, 1024), False)])
-def test_it_is_applied_only_where_the_repeat_is_large(shape, fires):
+@pytest.mark.parametrize(
+    ("shape", "before", "after", "fires"),
+    [
+        ((2**24,), torch.positive, torch.positive, True),
+        ((2**14, 1024), torch.positive, torch.positive, True),  # its result gets huge pages
+        ((2**10, 1024), torch.positive, torch.positive, False),
+        ((2**14, 1024), torch.exp, torch.positive, False),  # Inductor fuses these
+        ((2**14, 1024), torch.positive, torch.relu, False),
+    ],
+)
+def test_it_is_applied_only_where_it_beats_inductor(shape, before, after, fires):
     def function(x, w, n):
-        return x * w.repeat_interleave(n).view(-1, *[1] * (x.ndim - 1))
+        return after(before(x) * w.repeat_interleave(n).view(-1, *[1] * (x.ndim - 1)))
 
     report = fxfuse.explain(
         function, (torch.empty(shape, device="meta"), torch.ones(64), torch.ones(64).long())
@@ -176,17 +185,3 @@ def test_an_einsum_that_only_scales(equation, shape, fires):
         function, torch.randn(9, 4), torch.randn(3, *shape), torch.tensor([2, 0, 7])
     )
     assert ("segment" in rewritten.kinds) == fires
-
-
-@torch.no_grad()
-def test_wide_rows_are_left_to_inductor_where_it_can_fuse_them():
-    arguments = [torch.empty(shape, device="meta") for shape in [(2**16, 1024), (16,)]]
-    arguments.append(torch.empty(16, dtype=torch.int64, device="meta"))
-
-    def kinds(function):
-        return [rewrite.kind for rewrite in fxfuse.explain(function, arguments, target="cpu").rewrites]
-
-    scaled = SPELLINGS["method"]
-    assert kinds(scaled) == ["segment"]
-    assert kinds(lambda x, w, n: scaled(x, w, n).relu()) == []
-    assert kinds(lambda x, w, n: scaled(x.exp(), w, n)) == []
