@@ -41,12 +41,12 @@ def cpu_seconds(work: Work) -> tuple[float, float]:
         tiles = flops / 70e9 + work.rows * work.tiled * 0.25e-9
     copies = work.row_elements * 1e-9 if work.tiled else 0
     ours = (tiles + copies) * (1.3 if work.dilated else 1) + work.flops(work.listed) / 6e9
-    if work.apply or work.depth == 1:
+    if work.apply or work.depth < 8:  # Inductor unrolls a short sum
         per_weight = max(work.depth * 0.075e-9, 0.3e-9)
     else:  # each score ends in a sum across a vector
         per_weight = 2e-9 + work.depth * 0.04e-9
     threads = torch.get_num_threads()
-    calls = 50e-6 + 200e-6 * work.parts + 30e-6 * work.listed
+    calls = 50e-6 + 500e-6 * work.parts + 30e-6 * work.listed
     per_weight *= 1.5 if work.dilated else 1  # the keys of one row lie far apart
     return calls + ours / threads, work.rows * work.width * per_weight / threads
 

@@ -12,6 +12,8 @@ from fxfuse.passes.lift.products import MATMULS
 from fxfuse.passes.site import Decline, Proposal, Site, describe
 from fxfuse.planner.cost import Cost, holding, loop_cost
 
+_LOOP_SLOWDOWN = 3  # of a loop over offsets under Inductor, against one multiply and sum of windows
+
 
 def proposal_for(site: Site, root: Element, code: Code) -> Proposal:
     keepers, last = _keepers(site, code), code.matches[-1]
@@ -63,10 +65,14 @@ def _after(site: Site, match: Match) -> Cost:
 def _before(site: Site, match: Match, ops: list[Op]) -> Cost:
     """Windows are copied for a matmul, unless Inductor makes one loop of it all."""
     cost = cost_as_written(site, ops)
-    if not (copied := match.window_bytes):
-        return cost
-    copy = loop_cost(site.machine, copied, copied) + holding(copied)
     is_matmul = any(op.name in MATMULS for op in match.reading.totals)
+    if not (copied := match.window_bytes):
+        if is_matmul or not site.machine.fuses or site.machine.on_gpu:
+            return cost
+        # The turns of a loop are fused, and find the rows in the cache.
+        turns = Cost(_LOOP_SLOWDOWN * match.design().fused_seconds).with_gradients(_gradients(site, match))
+        return replace(cost, seconds=min(cost.seconds, turns.seconds))
+    copy = loop_cost(site.machine, copied, copied) + holding(copied)
     is_shared = copied < match.band_bytes * match.depth  # by a batch, which makes it a true matmul
     if not site.machine.fuses or (is_matmul and (site.machine.on_gpu or is_shared)):
         return cost + copy.with_gradients(_gradients(site, match)) if is_matmul else cost

@@ -30,6 +30,8 @@ from fxfuse.planner.cost import Cost, loop_cost
 _ROOTS = PRODUCTS | {*SUMS, *JOINS}
 _DEPTH = 10
 _LAUNCHES_PER_BLOCK, _LAUNCHES_PER_CALL = 6, 20
+# An outer product that stays in a CPU's cache is quicker as written than its bytes suggest.
+_CACHED_BYTES, _MARGIN_IF_CACHED = 32 * 2**20, 1.6
 
 
 def outer_linear(site: Site) -> Proposal | None:
@@ -133,10 +135,12 @@ def _design(site: Site, call: Call, dtype: torch.dtype) -> Design:
 
 
 def _cost(site: Site, design: Design) -> Cost:
-    machine, (batch, i, j, _, _, _, z) = site.machine, design.sizes
+    machine, (batch, i, j, _, c, e, z) = site.machine.with_huge_pages(), design.sizes
     blocks = math.prod(-(size // -block) for size, block in zip(design.sizes, design.block))
     seconds = design.cost() / machine.matmul_rate(design.work_dtype if design.widened else design.dtype)
     seconds += machine.launch_seconds * (_LAUNCHES_PER_CALL + _LAUNCHES_PER_BLOCK * blocks)
+    if not machine.on_gpu and batch * i * j * c * e * design.dtype.itemsize < _CACHED_BYTES:
+        seconds *= _MARGIN_IF_CACHED
     result = loop_cost(machine, 0, batch * i * j * z * design.dtype.itemsize)
     if site.needs_grad(site.value):
         seconds *= 3 + design.share_recomputed
