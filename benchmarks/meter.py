@@ -24,6 +24,7 @@ Announce = Callable[[str], None]  # says whose work begins, for the time limit
 OUT_OF_MEMORY = "out of memory"
 ROUNDS, ROUNDS_IF_BEHIND = 3, 8
 SECONDS_FOR_EACH = 1.5  # a contender that has used these sits out the remaining rounds
+SECONDS_FOR_A_MODEL_ON_A_CPU = 5.0
 SAMPLED_ELEMENTS = 2**18
 TRAINING_FLOPS = 3  # each of a product's two gradients is a product of the same size
 
@@ -118,10 +119,12 @@ class Trial:
 
     def _time_in_turns(self, runs: Mapping[str, Run]) -> None:
         spent = dict.fromkeys(runs, 0.0)
+        is_slow = self.case.suite == "models" and self.device.type == "cpu"
+        allowed = SECONDS_FOR_A_MODEL_ON_A_CPU if is_slow else SECONDS_FOR_EACH
         for turn in range(ROUNDS_IF_BEHIND):
             if turn >= ROUNDS and not self._is_behind():
                 break
-            for name in [name for name in self.contenders if spent[name] < SECONDS_FOR_EACH]:
+            for name in [name for name in self.contenders if spent[name] < allowed]:
                 with self._figures_of(name) as figures:
                     start = time.perf_counter()
                     seconds = best_seconds({name: runs[name]}, self.device, 1, lambda _: None)[name]
