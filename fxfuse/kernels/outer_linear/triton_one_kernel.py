@@ -55,7 +55,7 @@ def _one_kernel(
     for half in tl.static_range(2):
         j = first_j + half
         out_tile = out + (n * out_strides[0] + i * out_strides[1] + j * Z)[:, None] + z[None, :]
-        pairs, valid = n * stride_n + i * stride_i + j * stride_j, (i < i_size) & (j < j_size)
+        pairs, valid = n * stride_n + i * stride_i + j * stride_j, i < tl.where(j < j_size, i_size, 0)
         store_result(right if half else left, out_tile, valid, z, z < Z, divisor, pairs, bias, bias_stride)
 
 

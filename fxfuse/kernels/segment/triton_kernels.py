@@ -72,8 +72,9 @@ def scale_and_sum(
     # Loaded before the search to hide its latency; if the tile is not uniform, this only warms the cache.
     whole = stop == start + ROWS
     rows = start + tl.arange(0, ROWS)[:, None]
-    values = _load(source, batch, rows, column, whole & in_columns)
-    factors = _load(factor, batch, rows, column, whole & in_columns)
+    in_tile = tl.where(whole, in_columns, False)  # with `&`, the interpreter gives integers
+    values = _load(source, batch, rows, column, in_tile)
+    factors = _load(factor, batch, rows, column, in_tile)
     first, last = _segments_between(partition, count, start, stop - 1)
     if sums is not None:
         slot = (column_tile + tl.zeros((1, 1), tl.int64)) if SUM_COLUMNS else column
