@@ -46,7 +46,7 @@ def cpu_seconds(work: Work) -> tuple[float, float]:
     else:  # each score ends in a sum across a vector
         per_weight = 2e-9 + work.depth * 0.04e-9
     threads = torch.get_num_threads()
-    calls = 50e-6 + 500e-6 * work.parts + 30e-6 * work.listed
+    calls = 50e-6 + 400e-6 * work.parts + 30e-6 * work.listed
     per_weight *= 1.5 if work.dilated else 1  # the keys of one row lie far apart
     return calls + ours / threads, work.rows * work.width * per_weight / threads
 

@@ -13,6 +13,7 @@ from fxfuse.passes.site import Decline, Proposal, Site, describe
 from fxfuse.planner.cost import Cost, holding, loop_cost
 
 _LOOP_SLOWDOWN = 3  # of a loop over offsets under Inductor, against one multiply and sum of windows
+_SHORT_LOOP = 32  # Inductor takes minutes to compile a much longer one
 
 
 def proposal_for(site: Site, root: Element, code: Code) -> Proposal:
@@ -67,7 +68,12 @@ def _before(site: Site, match: Match, ops: list[Op]) -> Cost:
     cost = cost_as_written(site, ops)
     is_matmul = any(op.name in MATMULS for op in match.reading.totals)
     if not (copied := match.window_bytes):
-        if is_matmul or not site.machine.fuses or site.machine.on_gpu:
+        if (
+            is_matmul
+            or not site.machine.fuses
+            or site.machine.on_gpu
+            or len(match.keys.offsets) > _SHORT_LOOP
+        ):
             return cost
         # The turns of a loop are fused, and find the rows in the cache.
         turns = Cost(_LOOP_SLOWDOWN * match.design().fused_seconds).with_gradients(_gradients(site, match))
