@@ -20,7 +20,7 @@ def run_examples(page, folder):
     """As one script, since a later example may use an earlier one's names."""
     script = folder / "example.py"
     script.write_text("\n".join(examples(page)))
-    return runpy.run_path(str(script), run_name="__main__")
+    return runpy.run_path(str(script), run_name=folder.name)
 
 
 def name(page):

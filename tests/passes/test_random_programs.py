@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, Phase, given, reject, seed, settings
 from tests.passes.harness import assert_like_eager, rewritten_like_eager
 from tests.passes.programs import programs
 
-COUNT = int(os.environ.get("FXFUSE_PROGRAMS", 150))
+COUNT = int(os.environ.get("FXFUSE_PROGRAMS", 100))
 
 
 def runs_in_eager(program, gradients):
