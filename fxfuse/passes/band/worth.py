@@ -13,7 +13,7 @@ from fxfuse.passes.site import Decline, Proposal, Site, describe
 from fxfuse.planner.cost import Cost, holding, loop_cost
 
 _LOOP_SLOWDOWN = 3  # of a loop over offsets under Inductor, against one multiply and sum of windows
-_SHORT_LOOP = 32  # Inductor takes minutes to compile a much longer one
+_SHORT_LOOP = 32  # a longer one is always rewritten, since Inductor is slow to compile it
 
 
 def proposal_for(site: Site, root: Element, code: Code) -> Proposal:
@@ -28,9 +28,9 @@ def proposal_for(site: Site, root: Element, code: Code) -> Proposal:
     after = sum((_after(site, match) for match in code.matches), Cost())
     after += holding(sum(match.band_bytes for match in code.matches[:-1]))
     line = last.reading.totals[-1] if last.reading.totals else None
-    if not site.gains(before, after):
+    if len(set(totals)) <= _SHORT_LOOP and not site.gains(before, after):
         site.sweep.considered.update(dying)
-    site.require_gain(before, after, line)
+        site.require_gain(before, after, line)
     names = " and ".join("band_apply" if match.is_apply else "band_scores" for match in code.matches)
     width = len(last.keys.offsets)
     summary = f"{width} diagonal{'s' * (width > 1)} as {names}"
@@ -68,12 +68,7 @@ def _before(site: Site, match: Match, ops: list[Op]) -> Cost:
     cost = cost_as_written(site, ops)
     is_matmul = any(op.name in MATMULS for op in match.reading.totals)
     if not (copied := match.window_bytes):
-        if (
-            is_matmul
-            or not site.machine.fuses
-            or site.machine.on_gpu
-            or len(match.keys.offsets) > _SHORT_LOOP
-        ):
+        if is_matmul or not site.machine.fuses or site.machine.on_gpu:
             return cost
         # The turns of a loop are fused, and find the rows in the cache.
         turns = Cost(_LOOP_SLOWDOWN * match.design().fused_seconds).with_gradients(_gradients(site, match))
