@@ -31,13 +31,14 @@ from torch.fx import GraphModule
 import fxfuse
 from benchmarks.tiny_models import ARCHITECTURES
 from fxfuse.capture.listing import list_graph
-from fxfuse.measure.error import largest_error
-from fxfuse.measure.meters import describe_machine
+from fxfuse.device.error import largest_error
+from fxfuse.device.meters import describe_machine
 from fxfuse.measure.step import Step
 from fxfuse.passes.pipeline import run_passes
 from fxfuse.records import Analysis, GraphPair
 from fxfuse.render.data import as_json
-from fxfuse.render.words import in_bytes, place, tensor_type
+from fxfuse.render.words import place, tensor_type
+from fxfuse.units import in_bytes
 
 TOLERANCE = 1e-3  # of a tensor's largest value, in fp32 through a whole model and its backward
 

@@ -23,8 +23,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 import fxfuse
+from fxfuse.device.meters import default_device, describe_machine
 from fxfuse.measure.compare import compare
-from fxfuse.measure.meters import default_device, describe_machine
 from fxfuse.render.data import as_json
 from fxfuse.render.measurements import measurements_text
 

@@ -12,7 +12,7 @@ import torch
 from benchmarks.case import EAGER, OURS, Case, Setting, named_sizes, three_ways
 from benchmarks.meter import Announce, is_out_of_memory, release_memory
 from benchmarks.models import MODELS
-from fxfuse.measure.meters import peak_bytes
+from fxfuse.device.meters import peak_bytes
 
 MEMORY = {"tiny": 4 * 2**20, "gpu": 8 * 2**30}  # a whole card would take minutes for each call
 MOST_DOUBLINGS, HALVINGS = 10, 3

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from benchmarks.case import OURS, Case, Setting
 from fxfuse import backend
-from fxfuse.measure.error import largest_error
-from fxfuse.measure.meters import Run, best_seconds, peak_bytes
+from fxfuse.device.error import largest_error
+from fxfuse.device.meters import Run, best_seconds, peak_bytes
 from fxfuse.measure.step import Contender, Step
 
 Announce = Callable[[str], None]  # says whose work begins, for the time limit

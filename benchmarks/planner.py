@@ -19,10 +19,10 @@ from torch import Tensor
 
 import fxfuse
 from benchmarks.results import FOLDER
+from fxfuse.device.meters import best_seconds, default_device, describe_machine, peak_bytes
 from fxfuse.errors import MemoryBudgetError
 from fxfuse.kernels.contraction.op import sliced_contraction
 from fxfuse.kernels.contraction.steps import run_plan
-from fxfuse.measure.meters import best_seconds, default_device, describe_machine, peak_bytes
 from fxfuse.planner.machine import machine_for
 from fxfuse.planner.network import Network
 from fxfuse.planner.plan import Plan, ranked_plans

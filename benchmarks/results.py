@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from benchmarks.case import Case, Setting
-from fxfuse.measure.meters import best_seconds, describe_machine
+from fxfuse.device.meters import best_seconds, describe_machine
 
 FOLDER = Path(__file__).parent / "results"
 

@@ -9,8 +9,8 @@ from rich.console import Console
 from torch import Tensor, nn
 
 import fxfuse
+from fxfuse.device.meters import default_device, describe_machine
 from fxfuse.measure.compare import compare
-from fxfuse.measure.meters import default_device, describe_machine
 from fxfuse.render.measurements import measurements_text
 
 

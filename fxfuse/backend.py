@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 from torch.fx import GraphModule
 
+from fxfuse.device.store import source_digest
 from fxfuse.errors import MemoryBudgetError
 from fxfuse.internals import compiler
 from fxfuse.internals.autograd import forward_ad_is_active
 from fxfuse.internals.guards import guard_forward_ad
-from fxfuse.options import OPTION_NAMES, parse_options
+from fxfuse.options import flattened, parse_options
 from fxfuse.passes.pipeline import run_passes
 
 
@@ -34,7 +32,7 @@ class Backend:
                 "dynamic and fullgraph act before a backend runs: "
                 "give them as arguments of torch.compile or fxfuse.optimize"
             )
-        self._mode = for_torch.mode
+        self._mode, self._for_inductor = for_torch.mode, for_torch.options
 
     def __call__(
         self,
@@ -46,15 +44,16 @@ class Backend:
     ) -> Callable[..., Any]:
         """`mode` and `options` come from `torch.compile`; `options` may hold fxfuse's and Inductor's."""
         with compiler.unwrapped_by_dynamo(TypeError, ValueError):
-            ours, for_inductor = _split_options(options or {})
-            merged = Backend(**{**self._given, **ours, **({"mode": mode} if mode else {})})
+            later = flattened({"options": options, **({"mode": mode} if mode else {})})
+            merged = Backend(**flattened(self._given) | later)
         with compiler.unwrapped_by_dynamo(MemoryBudgetError):
             run_passes(gm, example_inputs, merged._options)
         guard_forward_ad()
         if merged._options.lower == "eager" or forward_ad_is_active():  # Inductor would drop the tangents
             return gm.forward
-        config = compiler.inductor_mode_config(merged._mode) | for_inductor
+        config = compiler.inductor_mode_config(merged._mode) | dict(merged._for_inductor)
         Backend._used_cuda_graphs |= bool(config.get("triton.cudagraphs"))
+        # The cache holds backward formulas that were traced from this source.
         return compiler.compile_with_inductor(gm, example_inputs, config, source_digest())
 
     @staticmethod
@@ -65,21 +64,6 @@ class Backend:
 
     def __repr__(self) -> str:
         return f"Backend({', '.join(f'{name}={value!r}' for name, value in self._given.items())})"
-
-
-def _split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    named = {name.replace("-", "_"): value for name, value in options.items()}
-    for_inductor = [name for name in named if name not in OPTION_NAMES and compiler.is_inductor_option(name)]
-    return named, {name: named.pop(name) for name in for_inductor}
-
-
-@functools.cache
-def source_digest() -> str:
-    """Part of the compile cache's key, since the cache holds backward formulas traced from this source."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 compile_graph = Backend()  # the entry point behind backend="fxfuse"

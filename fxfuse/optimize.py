@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
 import types
 from collections.abc import Callable
@@ -24,13 +23,11 @@ def optimize(model: Model, **options: Any) -> Model:
     """Returns `model` with its huge temporaries removed. It compiles on the first call.
 
     For a module, the result is an instance of the same class that shares all state with `model`, which
-    stays eager. The options are `lower`, `kernels`, `force`, `memory_budget`, `target`, `disable`,
-    and `dynamic`, `mode` and `fullgraph` as for `torch.compile`.
+    stays eager. The options are `lower`, `kernels`, `force`, `prefer`, `memory_budget`, `target`, `disable`,
+    and `dynamic`, `mode`, `fullgraph` and `options` as for `torch.compile`.
     """
     check_model(model)
-    clean = {
-        name: value for part in parse_options(options) for name, value in dataclasses.asdict(part).items()
-    }
+    clean = {name: value for part in parse_options(options) for name, value in vars(part).items()}
     twin: Any = _optimize_module if isinstance(model, nn.Module) else _optimize_function
     return twin(unoptimized(model), clean)
 

@@ -6,18 +6,20 @@ import difflib
 import numbers
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from fractions import Fraction
 from typing import Any
 
 from torch import Tensor
 
+from fxfuse.internals.compiler import inductor_defaults
 from fxfuse.kernels.checks import parse_choice
 from fxfuse.kernels.dispatch import KERNEL_CHOICES
 
 KINDS = ("rel_pos", "window_attention", "band", "outer_linear", "segment", "contraction")
 LOWERINGS = ("inductor", "eager")
-TARGETS = ("cpu", "sm_80", "sm_90")
+PREFERENCES = ("memory", "time")
+TARGETS = ("cpu", "sm_75", "sm_80", "sm_90")
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 MOST_NAMES_LISTED = 12  # the last ones, since a module's own names follow those that it imports
 BYTES_PER_UNIT = {
@@ -37,6 +39,7 @@ class Options:
     memory_budget: int | None = None
     target: str | None = None
     disable: frozenset[str] = frozenset()
+    prefer: str = "memory"
 
 
 @dataclass(frozen=True)
@@ -46,16 +49,42 @@ class CompileOptions:
     dynamic: bool | None = None
     mode: str | None = None
     fullgraph: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)  # Inductor's
 
 
 def parse_options(given: Mapping[str, Any]) -> tuple[Options, CompileOptions]:
     """Checks options as a user typed them, and gives their clean form."""
-    for name in given:
-        if name not in OPTION_NAMES:
-            raise TypeError(f"unknown option {name!r}; {suggestion(str(name), OPTION_NAMES)}")
-    clean = {name: _PARSERS[name](name, value) for name, value in given.items()}
-    for_torch = {field.name: clean.pop(field.name, field.default) for field in fields(CompileOptions)}
-    return Options(**clean), CompileOptions(**for_torch)
+    given = flattened(given)
+    for_inductor = {name: _parse_for_inductor(name, given[name]) for name in given if name not in _PARSERS}
+    clean = {name: _PARSERS[name](name, given[name]) for name in given if name in _PARSERS}
+    for_torch = {each.name: clean.pop(each.name) for each in fields(CompileOptions) if each.name in clean}
+    return Options(**clean), CompileOptions(**for_torch, options=for_inductor)
+
+
+def flattened(given: Mapping[str, Any]) -> dict[str, Any]:
+    """As for `torch.compile`, `options` may hold more of them: fxfuse's and Inductor's."""
+    nested = {} if given.get("options") is None else given["options"]
+    if not isinstance(nested, Mapping):
+        raise ValueError(f"options must be a dict of names and values, not {nested!r}")
+    flat: dict[str, Any] = {}
+    for typed, value in (*(item for item in given.items() if item[0] != "options"), *nested.items()):
+        name = str(typed).strip().replace("-", "_")
+        if flat.setdefault(name, value) is not value and flat[name] != value:
+            raise ValueError(f"{name} is given twice, as {flat[name]!r} and as {value!r}")
+    return flat
+
+
+def _parse_for_inductor(name: str, value: Any) -> Any:
+    defaults = inductor_defaults()
+    if name not in defaults:
+        is_theirs = not _nearest(name, OPTION_NAMES) and _nearest(name, defaults)
+        raise TypeError(
+            f"unknown option {name!r}; {suggestion(name, defaults if is_theirs else OPTION_NAMES)}"
+        )
+    is_flag = (
+        isinstance(defaults[name], bool) and isinstance(value, str) and value.lower() in ("true", "false")
+    )
+    return _parse_flag(name, value) if is_flag else value
 
 
 def as_arguments(args: Any) -> tuple[Any, ...]:
@@ -69,10 +98,15 @@ def as_arguments(args: Any) -> tuple[Any, ...]:
 
 def suggestion(typed: str, known: Collection[str]) -> str:
     """The end of a message about a name that is not known."""
-    by_lower_case = {name.lower(): name for name in known}
-    if close := difflib.get_close_matches(typed.lower(), by_lower_case, n=1, cutoff=0.75):
-        return f"did you mean {by_lower_case[close[0]]!r}?"
+    if close := _nearest(typed, known):
+        return f"did you mean {close!r}?"
     return f"choose from {', '.join(list(known)[-MOST_NAMES_LISTED:])}"
+
+
+def _nearest(typed: str, known: Collection[str]) -> str | None:
+    by_lower_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(typed.lower(), by_lower_case, n=1, cutoff=0.75)
+    return by_lower_case[close[0]] if close else None
 
 
 def _parse_flag(name: str, value: Any) -> bool:
@@ -119,6 +153,7 @@ _PARSERS: dict[str, _Parser] = {
     "lower": _one_of(LOWERINGS),
     "kernels": _one_of(KERNEL_CHOICES),
     "force": _parse_flag,
+    "prefer": _one_of(PREFERENCES),
     "memory_budget": _or_none(_parse_bytes),
     "target": _or_none(_one_of(TARGETS)),
     "disable": _parse_kinds,

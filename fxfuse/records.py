@@ -104,3 +104,22 @@ class Measurement:
     error: float | None = None
     first_call_seconds: float | None = None
     problem: str | None = None
+
+
+@dataclass
+class KernelCheck:
+    """`status` is "ok", "failed" or "not run", and `problem` says why if it is not "ok"."""
+
+    kernel: str
+    dtype: str
+    status: str
+    problem: str | None = None
+    error: float | None = None
+    triton_seconds: float | None = None
+    torch_seconds: float | None = None
+
+
+@dataclass
+class Diagnosis:
+    rates: dict[str, float]
+    kernels: list[KernelCheck]

@@ -26,9 +26,10 @@ def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> G
             "pass torch.fx.symbolic_trace(model) or an exported program's module(), or use fxfuse.optimize"
         )
     ours, for_torch = parse_options(options)
-    if for_torch.mode or for_torch.fullgraph:
+    if for_torch.mode or for_torch.fullgraph or for_torch.options:
         raise ValueError(
-            "rewrite compiles nothing: give mode and fullgraph to torch.compile or fxfuse.optimize"
+            "rewrite compiles nothing: give mode, fullgraph and Inductor's options "
+            "to torch.compile or fxfuse.optimize"
         )
     hooked = [layer for layer in gm.modules() if has_hooks(layer) and not isinstance(layer, GraphModule)]
     with Snapshot(hooked):  # a hook may keep the fake tensors that it is shown

@@ -10,6 +10,8 @@ if not torch.cuda.is_available():
 
 import pytest
 
+from fxfuse.planner import rates
+
 
 @pytest.fixture(scope="session", autouse=True)
 def fresh_compile_cache():
@@ -23,6 +25,13 @@ def fresh_compile_cache():
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def fixed_rates(request, monkeypatch):
+    """What a plan chooses must not depend on how fast, or how busy, this machine is."""
+    if not request.node.get_closest_marker("measures_rates"):
+        monkeypatch.setattr(rates, "_measured_once", lambda *_: None)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from benchmarks import kernels, longest, sweep
 from benchmarks.__main__ import main
 from benchmarks.case import OURS, Setting
 from benchmarks.report import END, START
-from fxfuse.measure.error import largest_error
+from fxfuse.device.error import largest_error
 from fxfuse.measure.step import Step
 from fxfuse.options import KINDS
 

@@ -1,4 +1,4 @@
-"""`dump` and `bench`."""
+"""`dump`, `bench` and `doctor`."""
 
 from __future__ import annotations
 
@@ -16,13 +16,15 @@ from fxfuse.capture.trace import trace
 from fxfuse.cli.inputs import make_inputs
 from fxfuse.cli.models import Example, load_example
 from fxfuse.cli.output import tell
+from fxfuse.device.meters import describe_machine
 from fxfuse.internals.fakes import tensors_in, tree_map_only
 from fxfuse.measure.compare import compare, three_ways
-from fxfuse.measure.meters import describe_machine
+from fxfuse.measure.doctor import diagnose
 from fxfuse.measure.step import with_gradients
 from fxfuse.options import OPTION_NAMES, parse_options
 from fxfuse.records import Analysis
 from fxfuse.render.data import analysis_json, as_json
+from fxfuse.render.diagnosis import diagnosis_text
 from fxfuse.render.dot import draw_dot
 from fxfuse.render.measurements import measurements_text
 from fxfuse.render.svg import draw_svg
@@ -38,7 +40,7 @@ DUMP_FORMATS: dict[str, Callable[[Analysis], Text | str]] = {
     "dot": draw_dot,
     "svg": draw_svg,
 }
-BENCH_FORMATS = ("text", "json")
+TABLE_FORMATS = ("text", "json")
 
 
 def dump(flags: Namespace) -> Text | str:
@@ -73,6 +75,15 @@ def bench(flags: Namespace) -> Text | str:
     if flags.format == "json":
         return as_json(machine=machine, backward=flags.backward, measurements=measurements)
     return measurements_text(measurements, machine)
+
+
+def doctor(flags: Namespace) -> Text | str:
+    diagnosis = diagnose(flags.device, flags.dtype, flags.rounds, tell)
+    flags.status = int(any(check.status == "failed" for check in diagnosis.kernels))
+    machine = describe_machine(flags.device)
+    if flags.format == "json":
+        return as_json(machine=machine, **vars(diagnosis))
+    return diagnosis_text(diagnosis, machine)
 
 
 def _options(flags: Namespace) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def main(argv: list[str] | None = None) -> int:
         if flags.traceback:
             raise
         return _fail(_in_one_line(error), status=1)
-    return 0
+    return int(flags.status)
 
 
 def _execute(flags: Namespace) -> Text | str:

@@ -14,10 +14,11 @@ from fxfuse.cli import commands
 from fxfuse.cli.inputs import parse_input, parse_model_dtype
 from fxfuse.cli.models import FORMS, split_reference
 from fxfuse.cli.output import check_spares, format_for, parse_output
+from fxfuse.device.meters import default_device
 from fxfuse.kernels.checks import parse_choice
 from fxfuse.kernels.dispatch import KERNEL_CHOICES
-from fxfuse.measure.meters import default_device
-from fxfuse.options import KINDS, LOWERINGS, MODES, TARGETS
+from fxfuse.kernels.dtypes import TRITON_DTYPES
+from fxfuse.options import KINDS, LOWERINGS, MODES, PREFERENCES, TARGETS
 from fxfuse.passes.pipeline import PASS_NAMES
 
 
@@ -41,8 +42,8 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
 
     def add_command(name: str, run: Callable[..., Any], formats: Collection[str], summary: str) -> _Parser:
         command = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.set_defaults(execute=run, formats=formats)
-        _add_shared_flags(command, formats)
+        command.set_defaults(execute=run, formats=formats, status=0)
+        _add_output_flags(command, formats)
         return command
 
     dump = add_command(
@@ -51,6 +52,7 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
         commands.DUMP_FORMATS,
         "show the graphs before and after, with no activations allocated",
     )
+    _add_model_flags(dump)
     dump.add_choice("--after", PASS_NAMES, "show the graph as this pass leaves it")
     dump.add_choice("--target", TARGETS, "the device to plan for (default: the model's)")
     dump.add_argument(
@@ -60,39 +62,69 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
     bench = add_command(
         "bench",
         commands.bench,
-        commands.BENCH_FORMATS,
+        commands.TABLE_FORMATS,
         "compare eager, torch.compile and fxfuse on time, memory and error",
     )
-    bench.add_argument(
-        "--device",
-        type=_checked(_parse_device),
-        default=default_device(),
-        help="cpu, cuda or cuda:N (default: %(default)s)",
-    )
-    bench.add_argument(
-        "--rounds", type=_checked(_parse_count), default=5, metavar="N", help="turns at timing (default: 5)"
-    )
+    _add_model_flags(bench)
+    _add_timing_flags(bench)
     bench.add_choice("--lower", LOWERINGS, "what runs the rewritten graph (default: inductor)")
     bench.add_choice("--mode", MODES, "as for torch.compile")
+
+    doctor = add_command(
+        "doctor",
+        commands.doctor,
+        commands.TABLE_FORMATS,
+        "check every kernel on this machine, and time it beside the PyTorch path",
+    )
+    _add_timing_flags(doctor)
+    doctor.add_argument("--dtype", type=_checked(_parse_kernel_dtype), help="only fp16, bf16 or fp32")
 
     flags, extra = parser.parse_known_args(argv)
     command = subparsers.choices[flags.command]
     if extra and extra[0].startswith("-"):
         command.error(f"unknown flag {extra[0]}")
+    if extra and "model" not in flags:
+        command.error(f"{flags.command} takes no model, but was given {extra[0]!r}")
     if extra:
         command.error(
             f"{extra[0]!r} belongs to no flag: give the model as one word, "
             "repeat a flag for each value, and quote what has spaces"
         )
     try:
-        check_spares(flags.output, [os.path.expanduser(split_reference(flags.model)[0])])
+        if "model" in flags:
+            check_spares(flags.output, [os.path.expanduser(split_reference(flags.model)[0])])
         flags.format = flags.format or format_for(flags.output, flags.formats)
     except ValueError as error:
         command.error(str(error))
     return flags
 
 
-def _add_shared_flags(command: _Parser, formats: Collection[str]) -> None:
+def _add_output_flags(command: _Parser, formats: Collection[str]) -> None:
+    add = command.add_argument
+    command.add_choice("--format", formats, "default: by the output file's suffix, or text")
+    add(
+        "-o",
+        "--output",
+        type=_checked(parse_output),
+        metavar="FILE",
+        help="write here instead of to standard output",
+    )
+    add("--traceback", action="store_true", help="show torch's logs, and the traceback of an error")
+
+
+def _add_timing_flags(command: _Parser) -> None:
+    command.add_argument(
+        "--device",
+        type=_checked(_parse_device),
+        default=default_device(),
+        help="cpu, cuda or cuda:N (default: %(default)s)",
+    )
+    command.add_argument(
+        "--rounds", type=_checked(_parse_count), default=5, metavar="N", help="turns at timing (default: 5)"
+    )
+
+
+def _add_model_flags(command: _Parser) -> None:
     add = command.add_argument
     add(
         "model",
@@ -109,16 +141,9 @@ def _add_shared_flags(command: _Parser, formats: Collection[str]) -> None:
         help="cast the model, and a factory's inputs: fp16, bf16, fp32 or fp64",
     )
     add("--backward", action="store_true", help="a training step instead of inference")
-    command.add_choice("--format", formats, "default: by the output file's suffix, or text")
-    add(
-        "-o",
-        "--output",
-        type=_checked(parse_output),
-        metavar="FILE",
-        help="write here instead of to standard output",
-    )
     command.add_choice("--kernels", KERNEL_CHOICES, "which implementations of the ops to use (default: auto)")
     add("--force", action="store_true", help="apply every sound rewrite, whatever its cost")
+    command.add_choice("--prefer", PREFERENCES, "whether to pay some time for much memory (default: memory)")
     add("--memory-budget", metavar="SIZE", help="most scratch for one contraction, such as 256MiB")
     add(
         "--disable",
@@ -128,7 +153,6 @@ def _add_shared_flags(command: _Parser, formats: Collection[str]) -> None:
         help=f"leave out some of {', '.join(KINDS)}",
     )
     add("--dynamic", action="store_const", const=True, help="trace with symbolic sizes")
-    add("--traceback", action="store_true", help="show torch's logs, and the traceback of an error")
 
 
 def _checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -147,6 +171,12 @@ def _parse_count(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise ValueError(f"it must be a whole number, 1 or more, not {text!r}")
     return int(text)
+
+
+def _parse_kernel_dtype(text: str) -> torch.dtype:
+    if (dtype := parse_model_dtype(text)) not in TRITON_DTYPES:
+        raise ValueError(f"the kernels are for fp16, bf16 and fp32, not {text!r}")
+    return dtype
 
 
 def _parse_device(text: str) -> torch.device:

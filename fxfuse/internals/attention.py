@@ -28,6 +28,8 @@ def cuda_flash_serves(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether this build, this card and the user's choice of SDPA backends allow it."""
     if not q.is_cuda or max(q.shape[:2]) > 65535:  # batch and heads are axes of its grid
         return False
+    if torch.version.hip:  # ROCm's kernel counts its window from the first key
+        return False
     dropout, causal, grouped = 0.0, False, True
     return cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, dropout, causal, grouped))
 

@@ -110,22 +110,31 @@ def compile_with_inductor(
     from torch._dynamo.backends.distributed import DDPOptimizer
     from torch._inductor import config as defaults
 
+    from fxfuse.internals.attention_patterns import sound_attention_patterns
+
     keys = {**defaults.unsafe_marked_cacheable_functions, "fxfuse": cache_key}
     options = {"unsafe_marked_cacheable_functions": keys, **config}
     compiler: Any = functools.partial(torch._inductor.compile, options=options)
     if bucket_bytes := _ddp_bucket_bytes.get():
         compiler = DDPOptimizer(bucket_bytes, compiler).compile_fn
-    return compiler(gm, list(example_inputs))
+    with sound_attention_patterns():
+        return compiler(gm, list(example_inputs))
 
 
 def inductor_mode_config(mode: str | None) -> dict[str, Any]:
     return dict(torch._inductor.list_mode_options(mode or "default"))
 
 
-def is_inductor_option(name: str) -> bool:
+def inductor_defaults() -> dict[str, Any]:
     from torch._inductor import config
 
-    return name in config.get_config_copy()
+    return config.get_config_copy()
+
+
+def inductor_cache_folder() -> str:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return cache_dir()
 
 
 def reset_cuda_graphs() -> None:

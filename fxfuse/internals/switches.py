@@ -9,8 +9,9 @@ import torch
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.autograd.grad_mode import _enter_inference_mode, _exit_inference_mode
 from torch.fx import Graph, Node
+from torch.utils._python_dispatch import _disable_current_modes
 
-from fxfuse.internals.autograd import forward_ad_is_active
+from fxfuse.internals.autograd import forward_ad_is_active, without_autocast
 from fxfuse.ir.values import Mode
 
 _DEVICES = ("cpu", "cuda", "xpu", "mps")
@@ -68,6 +69,19 @@ def autocast_switched_off(graph: Graph, device: torch.device) -> Iterator[None]:
     entered = graph.call_function(_enter_autocast, (device.type, None, False, None))
     yield
     graph.call_function(_exit_autocast, (entered,))
+
+
+@contextmanager
+def plain_execution() -> Iterator[None]:
+    """Ops run on real tensors and as written, whatever modes, tracers or counters the caller has on."""
+    with (
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        torch.no_grad(),
+        without_autocast(),
+    ):
+        yield
 
 
 def is_transformed(graph: Graph) -> bool:

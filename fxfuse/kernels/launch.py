@@ -15,6 +15,10 @@ class Gpu:
     shared_bytes: int
     multiprocessors: int
 
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == 90 and not torch.version.hip  # an MI200 reports 9.0 too
+
 
 H100 = Gpu(capability=90, shared_bytes=227 * 1024, multiprocessors=132)
 
@@ -29,11 +33,14 @@ def gpu_of(device: torch.device) -> Gpu:
 
 
 def tf32_allowed() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+    """Most of AMD's cards have no TF32, and Triton refuses to compile it for them."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32" and not torch.version.hip
 
 
 def launch(kernel: Any, programs: int, device: torch.device, /, *args: Any, **kwargs: Any) -> None:
     """Runs on the tensors' device, and on a grid of one axis since the others stop at 65,535."""
+    if torch.version.hip and "num_stages" in kwargs:  # each stage takes of 64 KiB of shared memory
+        kwargs["num_stages"] = min(kwargs["num_stages"], 2)
     if programs:
         with torch.cuda.device(device if device.type == "cuda" else -1):
             kernel[(programs,)](*args, **kwargs)

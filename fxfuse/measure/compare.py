@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse.measure.error import largest_error
-from fxfuse.measure.meters import Progress, best_seconds, peak_bytes, seconds_per_call
+from fxfuse.device.error import largest_error
+from fxfuse.device.meters import Progress, best_seconds, peak_bytes, seconds_per_call
 from fxfuse.measure.step import Contender, Step
 from fxfuse.optimize import optimize
 from fxfuse.records import Measurement

@@ -22,6 +22,7 @@ from fxfuse.passes.lift.facts import DependsOnData
 from fxfuse.passes.shape_prop import EfficientShapeProp
 from fxfuse.passes.site import Decline, Proposal, Rule, Site, Sweep
 from fxfuse.passes.source import source_of
+from fxfuse.planner.choice import Trade
 
 _PINNED = "the proof holds for these sizes only, so other sizes compile again"
 _SHARES_MEMORY = "the result shares memory with a tensor that is used later"
@@ -117,6 +118,7 @@ class Driver:
 
 def _record(kind: str, site: Site, proposal: Proposal) -> Rewrite:
     before, after = proposal.before, proposal.after
+    price = None if site.options.force else Trade(before, after, site.machine).price()
     return Rewrite(
         kind,
         *source_of(proposal.op.node if proposal.op else site.node),
@@ -126,5 +128,5 @@ def _record(kind: str, site: Site, proposal: Proposal) -> Rewrite:
         after.flops,
         before.temporary_bytes,
         after.temporary_bytes,
-        (*proposal.notes, *[_PINNED] * site.facts.pins_a_size),
+        (*proposal.notes, *([price] if price else []), *[_PINNED] * site.facts.pins_a_size),
     )

@@ -13,11 +13,13 @@ from fxfuse.ir.index import Axis
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op, Value
+from fxfuse.kernels.dispatch import triton_is_installed
 from fxfuse.options import Options
 from fxfuse.passes.edit.editor import Build, Editor
 from fxfuse.passes.flow.targets import is_setitem
 from fxfuse.passes.lift.facts import Facts
 from fxfuse.passes.lift.reader import Reader, whole
+from fxfuse.planner.choice import Trade
 from fxfuse.planner.cost import Cost
 from fxfuse.planner.machine import Machine, machine_for
 
@@ -78,6 +80,12 @@ class Site:
         fuses = self.sweep.is_guarded and self.options.lower == "inductor"
         return machine_for(self.value.fake.device, self.options.target, fuses)
 
+    @property
+    def planned_kernels(self) -> str:
+        """The option `kernels`, with "auto" turned into "torch" where no Triton kernel can run."""
+        can_run = self.machine.runs_triton and (bool(self.options.target) or triton_is_installed())
+        return "torch" if self.options.kernels == "auto" and not can_run else self.options.kernels
+
     def root(self) -> Element:
         """The value just after the node, over new axes."""
         return whole(self.value, self.flow.times[self.node].stop)
@@ -130,12 +138,13 @@ class Site:
     def gains(self, before: Cost, after: Cost) -> bool:
         budget = self.options.memory_budget
         meets_budget = budget is not None and after.scratch_bytes <= budget < before.scratch_bytes
-        return self.options.force or meets_budget or after.beats(before)
+        return (
+            self.options.force or meets_budget or Trade(before, after, self.machine).pays(self.options.prefer)
+        )
 
     def require_gain(self, before: Cost, after: Cost, op: Op | None = None) -> None:
         if not self.gains(before, after):
-            times = f"{after.seconds * 1e3:.2g} ms against {before.seconds * 1e3:.2g} ms as written"
-            raise Decline(f"no clear gain at these sizes: an estimated {times}", op)
+            raise Decline(Trade(before, after, self.machine).why_declined(), op)
 
 
 Rule = Callable[[Site], Proposal | None]

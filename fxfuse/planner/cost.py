@@ -1,4 +1,4 @@
-"""What matmuls and loops over memory cost, and when one cost beats another."""
+"""What matmuls and loops over memory cost."""
 
 from __future__ import annotations
 
@@ -9,9 +9,7 @@ import torch
 from fxfuse.planner.machine import Machine
 
 _REUSED_BYTES = 32 * 2**20  # glibc maps a larger block afresh each time
-_LEAST_GAIN, _LEAST_GAIN_SECONDS = 0.2, 20e-6  # a smaller one is within the model's error
-_MEMORY_WORTH_SAVING = 32 * 2**20
-_VECTOR_LENGTH, _NARROW_SLOWDOWN, _PACKING_SLOWDOWN = 16, 5, 1.5
+VECTOR_LENGTH, _NARROW_SLOWDOWN, _PACKING_SLOWDOWN = 16, 5, 1.5
 
 
 @dataclass(frozen=True)
@@ -22,6 +20,7 @@ class Cost:
     flops: int = 0
     temporary_bytes: int = 0  # all that is stored besides the result
     scratch_bytes: int = 0  # the most of it at one time
+    saved_bytes: int = 0  # the part that waits for the backward
 
     def __add__(self, other: Cost) -> Cost:
         """One after the other."""
@@ -30,17 +29,23 @@ class Cost:
             self.flops + other.flops,
             self.temporary_bytes + other.temporary_bytes,
             max(self.scratch_bytes, other.scratch_bytes),
+            self.saved_bytes + other.saved_bytes,
         )
 
     def with_gradients(self, count: int) -> Cost:
         """Each gradient of a product is a product of the same size."""
         return replace(self, seconds=self.seconds * (1 + count))
 
-    def beats(self, other: Cost) -> bool:
-        gain = other.seconds - self.seconds
-        if gain >= max(_LEAST_GAIN * other.seconds, _LEAST_GAIN_SECONDS):
-            return True
-        return gain >= 0 and other.scratch_bytes >= max(2 * self.scratch_bytes, _MEMORY_WORTH_SAVING)
+    def repeated(self, turns: int) -> Cost:
+        """In a loop, each turn runs beside what the earlier ones saved."""
+        scratch = self.scratch_bytes + (turns - 1) * self.saved_bytes
+        return Cost(
+            self.seconds * turns,
+            self.flops * turns,
+            self.temporary_bytes * turns,
+            scratch,
+            self.saved_bytes * turns,
+        )
 
 
 def holding(size_bytes: int) -> Cost:
@@ -78,7 +83,7 @@ def matmul_cost(
     elif batch == 1 and 1 in (rows, columns) and depth > 1:  # BLAS streams the matrix past a vector
         busy = traffic
     else:  # a CPU packs its operands first, and runs its vectors along the columns
-        is_narrow = columns < min(rows, _VECTOR_LENGTH) and batch * columns > 1
+        is_narrow = columns < min(rows, VECTOR_LENGTH) and batch * columns > 1
         busy = arithmetic + traffic * (_NARROW_SLOWDOWN if is_narrow else _PACKING_SLOWDOWN)
     seconds = machine.launch_seconds + busy + _allocation_seconds(machine, written)
     return Cost(seconds, 2 * batch * rows * columns * depth)

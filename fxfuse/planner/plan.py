@@ -8,13 +8,17 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import NamedTuple
 
-from fxfuse.planner.cost import Cost, copy_cost, loop_cost, matmul_cost
+from fxfuse.planner.cost import VECTOR_LENGTH, Cost, copy_cost, loop_cost, matmul_cost
 from fxfuse.planner.machine import Machine
 from fxfuse.planner.network import Labels, Network
 from fxfuse.planner.orders import Order, candidate_orders
 
 _ABOUT_EQUAL = 1.05
 _LOOP_MARGIN = 3  # a loop of Inductor's reaches its rate only in a good layout
+# Measured on Inductor's loops for a CPU. A GPU's are taken to lose less.
+_UNROLLED_SUM, _UNROLLED_SLOWDOWN = 8, 5  # a sum of fewer terms is written out, and gathers each of them
+_STRIDED_SLOWDOWN = {False: 30, True: 4}  # where no axis gives whole vectors, by whether it is on a GPU
+_CACHED_BYTES = 4 * 2**20
 _SHORTEST_RUN = 8  # elements that must stay together for a copy to run at full speed
 
 
@@ -25,6 +29,15 @@ class Groups(NamedTuple):
     rows: Labels
     columns: Labels
     depth: Labels
+
+
+def groups_of(left: Labels, right: Labels, kept: Labels) -> Groups:
+    return Groups(
+        batch=tuple(label for label in left if label in right and label in kept),
+        rows=tuple(label for label in left if label not in right),
+        columns=tuple(label for label in right if label not in left),
+        depth=tuple(label for label in left if label not in kept),
+    )
 
 
 @dataclass(frozen=True)
@@ -60,6 +73,19 @@ def ranked_plans(network: Network, machine: Machine, only_matmuls: bool = False)
     return tuple(sorted(plans, key=lambda p: (max(p.cost.seconds, near), p.cost.scratch_bytes)))
 
 
+def becomes_a_loop(machine: Machine, groups: Groups) -> bool:
+    """On a CPU, Inductor multiplies a batch of matrices by vectors in a loop of its own."""
+    return (
+        machine.fuses and not machine.on_gpu and bool(groups.batch) and not (groups.rows and groups.columns)
+    )
+
+
+def fused_loop_cost(network: Network, machine: Machine) -> Cost:
+    """Of a multiply and a sum of two operands, as one loop."""
+    summed = {label for labels in network.operands for label in labels}.difference(network.output)
+    return _Builder(network, machine, False).loop_cost((0, 1), network.output, (*network.output, *summed))
+
+
 def plan_for(network: Network, order: Order, machine: Machine, only_matmuls: bool = False) -> Plan:
     builder = _Builder(network, machine, only_matmuls)
     numbers = [builder.summed_alone(number) for number in range(len(network.operands))]
@@ -74,6 +100,7 @@ class _Tensor:
     trains: bool
     unstored: int | None = None  # the bytes behind it, if Inductor computes it within its reader
     held: int = 0  # scratch that is freed once it has been read
+    is_made: bool = False  # by a step, so that it is new memory if autograd saves it
     other_layout: Labels | None = None  # a matmul gives its transpose at the same cost
 
 
@@ -82,6 +109,7 @@ class _Tally:
     cost: Cost = field(default_factory=Cost)
     live: int = 0
     peak: int = 0
+    saved: int = 0
     stored: list[int] = field(default_factory=list)
 
     def store(self, size_bytes: int) -> int:
@@ -126,8 +154,9 @@ class _Builder:
             ]
             cost, groups, copied, a, b = min(options, key=lambda option: option[0].seconds)
             may_loop = self.machine.fuses and not self.only_matmuls  # eager would store every product
-            looped = self._loop_cost((large, small), kept, space)
-            if not may_loop or cost.seconds <= _LOOP_MARGIN * looped.seconds:
+            looped = self.loop_cost((large, small), kept, space)
+            is_faster = not may_loop or cost.seconds <= _LOOP_MARGIN * looped.seconds
+            if is_faster and not becomes_a_loop(self.machine, groups):
                 self._choose(large, a)
                 self._choose(small, b)
                 step = Step((large, small), (*groups.batch, *groups.rows, *groups.columns), groups)
@@ -152,9 +181,11 @@ class _Builder:
             tally.cost += self._copy_cost(self.tensors[scaled]).with_gradients(bool(network.trained))
             tally.peak += tally.store(network.bytes(self.tensors[scaled].labels))
         # Autograd saves them all, and the largest gets a gradient, perhaps with a permuted copy.
-        saved = sum(tally.stored) + 2 * max(tally.stored, default=0)
-        scratch = saved if network.trained else tally.peak
-        cost = replace(tally.cost, temporary_bytes=sum(tally.stored), scratch_bytes=scratch)
+        in_training = sum(tally.stored) + 2 * max(tally.stored, default=0)
+        scratch = in_training if network.trained else tally.peak
+        cost = replace(
+            tally.cost, temporary_bytes=sum(tally.stored), scratch_bytes=scratch, saved_bytes=tally.saved
+        )
         return Plan(network, order, tuple(self.steps), scaled, cost)
 
     def _layouts(self, number: int) -> list[Labels]:
@@ -189,12 +220,7 @@ class _Builder:
     def _matmul_costs(
         self, first: int, left: Labels, second: int, right: Labels, kept: Labels
     ) -> tuple[Cost, Groups, list[int]]:
-        groups = Groups(
-            batch=tuple(label for label in left if label in right and label in kept),
-            rows=tuple(label for label in left if label not in right),
-            columns=tuple(label for label in right if label not in left),
-            depth=tuple(label for label in left if label not in kept),
-        )
+        groups = groups_of(left, right, kept)
         cost = min(self._orientations(groups), key=lambda cost: cost.seconds)
         cost, copied = cost.with_gradients(self._gradients((first, second))), []
         for number, layout, free in ((first, left, groups.rows), (second, right, groups.columns)):
@@ -207,19 +233,50 @@ class _Builder:
                 cost += Cost(2 * self.network.bytes(layout) / self.machine.bandwidth)
         return cost, groups, copied
 
-    def _loop_cost(self, numbers: tuple[int, ...], kept: Labels, space: Labels) -> Cost:
-        read = sum(self._read_bytes(self.tensors[number]) for number in numbers)
+    def loop_cost(self, numbers: tuple[int, ...], kept: Labels, space: Labels) -> Cost:
+        tensors, machine = [self.tensors[number] for number in numbers], self.machine
         flops = self.network.count(space) * (len(numbers) - 1 + (kept != space))
-        cost = loop_cost(self.machine, read, self.network.bytes(kept), flops)
-        return cost.with_gradients(self._gradients(numbers))
+        read = sum(self._read_bytes(x) * self._readings(x, kept) for x in tensors)
+        if machine.fuses and kept != space and len(numbers) > 1:
+            machine = replace(
+                machine, loop_flops=machine.loop_flops / self._loop_slowdown(tensors, kept, space)
+            )
+        return loop_cost(machine, read, self.network.bytes(kept), flops).with_gradients(
+            self._gradients(numbers)
+        )
+
+    def _readings(self, tensor: _Tensor, kept: Labels) -> int:
+        """A tensor that leaves the cache is read again for each turn of the loops around its own."""
+        if not self.machine.fuses or self._read_bytes(tensor) <= _CACHED_BYTES:
+            return 1
+        around = takewhile(lambda label: label not in tensor.labels, kept)
+        return self.network.count(around)
+
+    def _loop_slowdown(self, tensors: list[_Tensor], kept: Labels, space: Labels) -> float:
+        """A loop reaches its rate along a summed axis, or the result's last, that no operand strides over."""
+        summed = tuple(label for label in space if label not in kept)
+        for run in (summed, kept[-1:]):
+            along = [x.labels for x in tensors if set(run) & set(x.labels)]
+            if self.network.count(run) >= VECTOR_LENGTH and all(labels[-1] in run for labels in along):
+                return 1
+        is_contiguous = all(x.labels[-1] in summed for x in tensors if x.labels)
+        if is_contiguous or self.network.count(summed) < _UNROLLED_SUM:
+            return 1 if self.machine.on_gpu else _UNROLLED_SLOWDOWN
+        return _STRIDED_SLOWDOWN[self.machine.on_gpu]
+
+    def _save_for_gradients(self, numbers: tuple[int, ...]) -> None:
+        """Each factor is needed for the other's gradient."""
+        for own, other in zip(numbers, numbers[::-1]) if len(numbers) > 1 else ():
+            if self.tensors[own].is_made and self.tensors[other].trains:
+                self.tally.saved += self.network.bytes(self.tensors[own].labels)
 
     def _loop(self, numbers: tuple[int, ...], kept: Labels, space: Labels) -> int:
         tensors = [self.tensors[number] for number in numbers]
         if not self.machine.fuses:
             copied = [self.network.bytes(x.labels) for x in tensors if x.unstored is not None]
-            return self._add(Step(numbers, kept), self._loop_cost(numbers, kept, space), copied)
+            return self._add(Step(numbers, kept), self.loop_cost(numbers, kept, space), copied)
         if kept != space:
-            return self._add(Step(numbers, kept), self._loop_cost(numbers, kept, space), [])
+            return self._add(Step(numbers, kept), self.loop_cost(numbers, kept, space), [])
         flops = self.network.count(space)
         self.tally.cost += Cost(flops / self.machine.loop_flops, flops)
         self.steps.append(Step(numbers, kept))
@@ -230,13 +287,16 @@ class _Builder:
     def _add(self, step: Step, cost: Cost, copied: list[int], may_flip: bool = False) -> int:
         tally = self.tally
         tally.cost += cost
+        self._save_for_gradients(step.tensors)
         freed = sum(map(tally.store, copied)) + sum(self.tensors[number].held for number in step.tensors)
         self.peak_but_for_result = tally.peak
         held = tally.store(self.network.bytes(step.result))
         tally.live -= freed
         other = step.transposed().result if may_flip else None
         self.steps.append(step)
-        self.tensors.append(_Tensor(step.result, bool(self._gradients(step.tensors)), None, held, other))
+        self.tensors.append(
+            _Tensor(step.result, bool(self._gradients(step.tensors)), None, held, True, other)
+        )
         return len(self.tensors) - 1
 
 

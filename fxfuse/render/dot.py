@@ -7,7 +7,8 @@ import math
 import graphviz
 
 from fxfuse.records import Analysis, Listing
-from fxfuse.render.words import file_and_line, in_bytes, printable, tensor_type
+from fxfuse.render.words import file_and_line, printable, tensor_type
+from fxfuse.units import in_bytes
 
 FILLS = {"input": "#e6e9ec", "result": "#e6e9ec", "temporary": "#f4c7c3", "view": "white", "other": "white"}
 WIDEST_INCHES = 3.0

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from fxfuse.records import Measurement
 from fxfuse.render.text import table
-from fxfuse.render.words import in_bytes, in_seconds
+from fxfuse.units import in_bytes, in_seconds
 
 HEADINGS = ("", "time", "speed-up", "peak memory", "error", "first call", "")
 RANDOM_ERROR = 1e-3
@@ -23,17 +23,20 @@ def measurements_text(measurements: Sequence[Measurement], machine: Mapping[str,
     notes = [f"error: the largest difference from {base.name}, relative to its largest value"]
     if (base.error or 0) > RANDOM_ERROR:
         notes.append(f"two calls of {base.name} differ, as with dropout, so the errors say little")
-    notes.append(
-        ", ".join(value if name == "device" else f"{name} {value}" for name, value in machine.items())
-    )
+    notes.append(machine_in_words(machine))
     lines = table(1, aligned, ("bold", "", "bold", "", "", "", "yellow"))
     return Text("\n").join([*lines, Text(), *(Text(f"  {note}", "dim") for note in notes)])
 
 
-def _row(each: Measurement, base: Measurement) -> tuple[str, ...]:
-    def cell(write: Callable[[Any], str], figure: float | None) -> str:
-        return "-" if figure is None else write(figure)
+def machine_in_words(machine: Mapping[str, str]) -> str:
+    return ", ".join(value if name == "device" else f"{name} {value}" for name, value in machine.items())
 
+
+def cell(write: Callable[[Any], str], figure: float | None) -> str:
+    return "-" if figure is None else write(figure)
+
+
+def _row(each: Measurement, base: Measurement) -> tuple[str, ...]:
     return (
         each.name,
         cell(in_seconds, each.seconds),

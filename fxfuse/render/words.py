@@ -13,24 +13,6 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def in_bytes(count: int) -> str:
-    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB", "PiB"))
-
-
-def in_flops(count: int) -> str:
-    return _scaled(count, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"))
-
-
-def in_seconds(seconds: float) -> str:
-    return _scaled(seconds * 1e6, 1000, ("us", "ms", "s"))
-
-
-def _scaled(count: float, base: int, units: Sequence[str]) -> str:
-    if count >= base and len(units) > 1:
-        return _scaled(count / base, base, units[1:])
-    return f"{count:.3g} {units[0]}" if count < 100 else f"{count:.0f} {units[0]}"
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -33,6 +35,17 @@ def test_inductor_gets_its_own_modes_and_options(how, expected, monkeypatch):
     monkeypatch.setattr(torch._inductor, "compile", lambda gm, _, options: received.update(options) or gm)
     torch.compile(nn.ReLU(), backend="fxfuse", **how)(torch.ones(2))
     assert expected.items() <= received.items() and "force" not in received
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"options": {"epilogue-fusion": False, "force": True}}, {"epilogue_fusion": False, "force": True}],
+)
+def test_optimize_takes_inductors_options_and_keeps_them_in_a_pickle(options, monkeypatch, compiled_graphs):
+    received = {}
+    monkeypatch.setattr(torch._inductor, "compile", lambda gm, _, options: received.update(options) or gm)
+    pickle.loads(pickle.dumps(fxfuse.optimize(Outer(), **options)))(*outer_inputs())
+    assert received["epilogue_fusion"] is False and compiled_graphs == [["outer_linear"]]
 
 
 def test_a_bad_option_of_torch_compile_keeps_its_class_and_message():

@@ -12,7 +12,7 @@ import torch
 
 from fxfuse.cli import main
 from fxfuse.cli.inputs import TensorType, parse_input
-from fxfuse.measure import meters
+from fxfuse.device import meters
 from tests.front.models import Outer, outer_inputs
 
 MODEL_FILE = """\
@@ -241,7 +241,7 @@ def test_plain_values_and_scalar_tensors_as_inputs():
         (["my_model.py:build", "--input", "fp32[2,", "3]"], "in quotes"),
         (["my_model.py:build", "--input", f"fp32[{2**64}]"], "more elements than a tensor can"),
         (["my_model.py:build", "--dtype", "int8"], "floating point"),
-        (["my_model.py:build", "--target", "tpu"], "cpu, sm_80, sm_90"),
+        (["my_model.py:build", "--target", "tpu"], "cpu, sm_75, sm_80, sm_90"),
         (["my_model.py:build", "--after", "nothing"], "outer_linear"),
         (["my_model.py:build", "--disable", "bands"], "not 'bands'"),
         (["my_model.py:build", "--colour"], "--colour"),

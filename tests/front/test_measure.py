@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from fxfuse.measure import meters
+from fxfuse.device import meters
+from fxfuse.device.error import largest_error
 from fxfuse.measure.compare import compare
-from fxfuse.measure.error import largest_error
 from fxfuse.render.measurements import measurements_text
 
 MIB = 2**20

@@ -10,6 +10,7 @@ from fxfuse.options import CompileOptions, Options, parse_options
     [
         ({}, Options()),
         ({"lower": " Eager "}, Options(lower="eager")),
+        ({"prefer": "Time "}, Options(prefer="time")),
         ({"target": "SM90"}, Options(target="sm_90")),
         ({"memory_budget": "256MiB"}, Options(memory_budget=2**28)),
         ({"memory_budget": " 1.5 gb"}, Options(memory_budget=1_500_000_000)),
@@ -35,6 +36,11 @@ def test_options_as_typed_give_the_clean_form(typed, clean):
         ({"memory_budget": "12 parsecs"}, ValueError, "not '12 parsecs'"),
         ({"disable": ["bands"]}, ValueError, "not 'bands'"),
         ({"disable": 3}, ValueError, "list of kinds"),
+        ({"prefer": "speed"}, ValueError, "one of memory, time"),
+        ({"options": {"max_autotun": True}}, TypeError, "did you mean 'max_autotune'"),
+        ({"options": {"max_autotune": "False"}}, ValueError, "must be True or False"),
+        ({"options": ["force"]}, ValueError, "must be a dict"),
+        ({"force": True, "options": {"force": False}}, ValueError, "given twice"),
         ({"mode": "fast"}, ValueError, "reduce-overhead"),
     ],
 )

@@ -13,8 +13,8 @@ from torch.fx.passes.shape_prop import ShapeProp
 from torch.utils._pytree import tree_map_only
 
 from fxfuse import EfficientShapeProp, einsum_shape
+from fxfuse.device.meters import peak_bytes
 from fxfuse.errors import ShapeError
-from fxfuse.measure.meters import peak_bytes
 from tests.front.models import from_dynamo
 
 

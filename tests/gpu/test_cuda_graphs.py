@@ -3,7 +3,7 @@ import torch
 
 import fxfuse
 from benchmarks.kernels import ROWS
-from fxfuse.measure.error import largest_error
+from fxfuse.device.error import largest_error
 from fxfuse.measure.step import Step
 from fxfuse.ops import segment_mul
 from tests.gpu.cases import WORKLOADS, needs_gpu
@@ -34,9 +34,13 @@ def test_a_rewritten_workload(name, device):
     assert_replays_on_new_values(fxfuse.optimize(subject.model, force=True, lower="eager"), subject)
 
 
+@pytest.mark.parametrize("on_host", [False, True])
 @pytest.mark.parametrize("name", ["segment_rows", "segment_flat"])
-def test_segments(name, device):
-    def ours(packed, weights, lengths):
-        return segment_mul(packed, weights, lengths=lengths)
+def test_segments(name, on_host, device):
+    subject = WORKLOADS[name].build(device)
+    listed = subject.args[2].tolist()
 
-    assert_replays_on_new_values(ours, WORKLOADS[name].build(device))
+    def ours(packed, weights, lengths):
+        return segment_mul(packed, weights, lengths=listed if on_host else lengths)
+
+    assert_replays_on_new_values(ours, subject)

@@ -1,10 +1,13 @@
 """What the tests of several ops use."""
 
+import os
+
 import pytest
 import torch
 
-from fxfuse.measure.meters import memory_changes
+from fxfuse.device.meters import memory_changes
 
+INTERPRETS = os.environ.get("TRITON_INTERPRET") == "1"
 each_path = pytest.mark.parametrize("kernels", ["torch", "triton"])
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

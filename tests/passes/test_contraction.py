@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import einsum
 
 import fxfuse
+from fxfuse.device.meters import peak_bytes
 from fxfuse.errors import MemoryBudgetError
-from fxfuse.measure.meters import peak_bytes
 from tests.passes.harness import Rewritten, assert_like_eager, rewritten_like_eager
 
 N, D = 24, 3

@@ -1,4 +1,5 @@
 import einops
+import einx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,7 +53,33 @@ def row_chunks(a, b, w, bias, count, size=3):
     return torch.cat([F.linear(by_matmul(a[:, r], b), w, bias) / count[:, r] for r in rows], 1)
 
 
+def filled(a, b, w, bias, count, starts=(0, 3, 6), size=3):
+    """As OpenFold's `chunk_layer` does."""
+    out = None
+    for at in starts:
+        chunk = F.linear(flat(a[:, at : at + size], b), w, bias)
+        out = chunk.new_zeros(2, N, J, Z) if out is None else out
+        out[:, at : at + size] = chunk
+    return out
+
+
+def filled_by_columns(a, b, w, bias, count):
+    out = torch.empty(2, N, J, Z, dtype=a.dtype)
+    for j in reversed(range(J)):
+        out[:, :, j] = F.linear(einsum("bimc,bme->bice", a, b[:, j]).flatten(2), w)
+    return out
+
+
+def by_einx(a, b, w, bias, count):
+    product = einx.divide("b i j c e, b i j", outer(a, b), count[..., 0])
+    return F.linear(einx.multiply("b i j k, b i", product.flatten(-2), count[:, :, 0, 0]), w, bias)
+
+
 SPELLINGS = {
+    "filled": filled,
+    "filled_then_divided": lambda *inputs: filled(*inputs).view(2, 1, N, J, Z) / inputs[-1][:, None],
+    "filled_by_columns": filled_by_columns,
+    "einx": by_einx,
     "flatten": lambda a, b, w, bias, n: F.linear(flat(a, b), w, bias),
     "swapped": lambda a, b, w, bias, n: F.linear(einsum("xqsv,xpsu->xpquv", b, a).flatten(3), w),
     "channels_swapped": lambda a, b, w, bias, n: F.linear(outer(a, b).mT.reshape(2, N, J, -1), w, bias),
@@ -145,6 +172,23 @@ def test_a_near_miss_is_declined_with_its_reason(function, reason):
 def test_chunks_that_differ_stay_separate_calls(chunk):
     def function(a, b, w, bias, n):
         return torch.cat([chunk(part, b, w, bias, k) for k, part in enumerate(a.split(4, 1))], 1)
+
+    assert rewritten_like_eager(function, *inputs()).kinds == ["outer_linear"] * 2
+
+
+@pytest.mark.parametrize(("starts", "size"), [((0, 4), 3), ((0, 2, 6), 3), ((0, 0, 6), 3), ((0, 3, 3), 4)])
+def test_slices_with_a_gap_or_an_overlap_stay_separate_calls(starts, size):
+    rewritten = rewritten_like_eager(lambda *x: filled(*x, starts, size), *inputs())
+    assert len(rewritten.kinds) == len(starts) and "outer_linear" in rewritten.kinds
+
+
+def test_a_read_between_the_slices_keeps_them_apart():
+    def function(a, b, w, bias, n):
+        out = a.new_zeros(2, N, J, Z)
+        out[:, :4] = F.linear(flat(a[:, :4], b), w)
+        so_far = out.sum()
+        out[:, 4:] = F.linear(flat(a[:, 4:], b), w)
+        return out, so_far
 
     assert rewritten_like_eager(function, *inputs()).kinds == ["outer_linear"] * 2
 

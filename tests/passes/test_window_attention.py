@@ -513,3 +513,21 @@ def test_float8_keys_and_weights():
     assert_fused(function, *qkv(), gradients=False)
     rewritten = rewritten_like_eager(rounded_weights, *qkv(), gradients=False)
     assert "fxfuse.window_attention" not in rewritten.graphs[-1].code
+
+
+@pytest.mark.parametrize(
+    ("lower", "trains", "calls_sdpa"),
+    [("inductor", True, True), ("eager", False, True), ("eager", True, False)],
+)
+def test_plain_causal_attention_becomes_torchs_own(lower, trains, calls_sdpa):
+    """Eager lowering keeps the op for training, since SDPA has no second derivative."""
+
+    def causal(q, k, v):
+        i = torch.arange(q.shape[-2])
+        return (q @ k.mT / 3).masked_fill(i[:, None] < i, -torch.inf).softmax(-1) @ v
+
+    rewritten = rewritten_like_eager(
+        causal, *(torch.randn(2, 3, 20, 8) for _ in range(3)), gradients=trains, lower=lower
+    )
+    assert [x.implementation for x in rewritten.findings.rewrites] == ["causal SDPA (PyTorch)"]
+    assert ("fxfuse" not in rewritten.graphs[-1].code) == calls_sdpa

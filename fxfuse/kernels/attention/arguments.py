@@ -65,6 +65,7 @@ def scale_or_default(scale: float | None, q: Tensor) -> float:
     return q.shape[-1] ** -0.5 if scale is None else scale
 
 
-def empty_results(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    """Room for the result and for each query's log-sum-exp, `[..., N, 1]`."""
-    return q.new_empty(*q.shape[:-1], v.shape[-1]), q.new_empty(*q.shape[:-1], 1, dtype=wide_dtype(q.dtype))
+def empty_results(q: Tensor, k: Tensor, v: Tensor, *_: object, parts: int = 1) -> tuple[Tensor, Tensor]:
+    """Room for the result and for each query's log-sum-exp, `[..., N, parts]`."""
+    log_sum = q.new_empty(*q.shape[:-1], parts, dtype=wide_dtype(q.dtype))
+    return q.new_empty(*q.shape[:-1], v.shape[-1]), log_sum

@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 
 from fxfuse.internals.attention import cpu_flash, cpu_flash_backward
+from fxfuse.kernels.matmul import Factor
 
 Heads = tuple[slice, slice]  # some heads of some batch entries
 LOG2_E = math.log2(math.e)
 LEAST_MASS = 2.0**-30  # under a smaller sum, weights times values come near to underflow
+LARGEST_EXACT_LOGIT = 2.0**12  # the flash backward rounds a logit otherwise than its forward did
 
 
 def step_elements(like: Tensor) -> int:
@@ -43,15 +45,8 @@ def flash_serves(q: Tensor, v: Tensor) -> bool:
     return q.is_cpu and q.shape[3] == v.shape[3]
 
 
-def add_scores_(bias: Tensor, q: Tensor, k: Tensor, scale: float) -> Tensor:
-    """Turns a contiguous `[B, H, N, S]` bias into the logits."""
-    stacked_q = by_key_head(q, k).flatten(0, 1)
-    bias.view(*stacked_q.shape[:2], -1).baddbmm_(stacked_q, k.flatten(0, 1).mT, alpha=scale)
-    return bias
-
-
 def logits_of(q: Tensor, k: Tensor, bias: Tensor, scale: float) -> Tensor:
-    return add_scores_(q.new_empty(*q.shape[:3], k.shape[2]).copy_(bias), q, k, scale)
+    return Factor(k.mT).add_product_(q.new_empty(*q.shape[:3], k.shape[2]).copy_(bias), q, scale)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
@@ -64,14 +59,18 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple
     return out, top - weights.amax(3, keepdim=True).log()  # logsumexp is slow on -inf
 
 
-def attend_unshifted(base_2_logits: Tensor, v: Tensor, out: Tensor, log_sum: Tensor) -> bool:
-    """Skips the two passes that find and subtract each row's maximum, and says whether that was safe.
+def unshifted_sums(base_2_logits: Tensor, v: Factor) -> tuple[Tensor, Tensor]:
+    """Of the weighted values and of the weights, without the two passes that subtract each row's maximum.
 
-    It overwrites the logits. Only for the CPU, where the answer costs no wait.
+    It overwrites the logits.
     """
     weights = base_2_logits.exp2_()  # exp is up to 100 times slower where it underflows
     mass = weights.sum(3, keepdim=True)
-    total = (by_key_head(weights, v) @ v).view(out.shape)
+    return v.product(weights), mass
+
+
+def normalise_if_safe(total: Tensor, mass: Tensor, out: Tensor, log_sum: Tensor) -> bool:
+    """Says whether the unshifted sums stayed in range. Only for the CPU, where the answer costs no wait."""
     if not (mass.min().item() >= LEAST_MASS and math.isfinite(mass.max().item() + total.sum().item())):
         return False
     torch.div(total, mass, out=out)
@@ -83,18 +82,27 @@ def attend_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sum: Tensor, bias: Tensor, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of q, k and v. `log_sum` is +inf in a row whose bias is all -inf."""
-    if flash_serves(q, v):
+    if flash_serves(q, v) and log_sum.nan_to_num(posinf=0).abs_().max() < LARGEST_EXACT_LOGIT:
         return cpu_flash_backward(grad, q, k, v, out, log_sum, bias, scale)
     weights = logits_of(q, k, bias, scale).softmax(3).masked_fill_(log_sum.isposinf(), 0)
-    return gradients_from_weights(grad, q, k, v, out, weights, scale)[:3]
+    return gradients_from_weights(grad, q, k, Factor(k), Factor(v.mT), out, weights, scale)[:3]
 
 
 def gradients_from_weights(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, weights: Tensor, scale: float
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    keys: Factor,
+    values: Factor,
+    out: Tensor,
+    weights: Tensor,
+    scale: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of q, k, v and the logits. The last takes the place of the weights."""
-    mean_pull = by_key_head(torch.linalg.vecdot(grad, out)[..., None], k)
-    grad, stacked = by_key_head(grad, k), by_key_head(weights, k)
-    grad_v = stacked.mT @ grad
-    stacked *= (grad @ v.mT).sub_(mean_pull)
-    return (stacked @ k).mul_(scale).view(q.shape), stacked.mT @ by_key_head(q * scale, k), grad_v, weights
+    """The gradients of q, k, v and the logits. The last takes the place of the weights.
+
+    `keys` is made from k, and `values` from the transpose of v.
+    """
+    stacked = by_key_head(weights, k)
+    grad_v = stacked.mT @ by_key_head(grad, k)
+    weights *= values.product(grad).sub_(torch.linalg.vecdot(grad, out)[..., None])
+    return keys.product(weights).mul_(scale), stacked.mT @ by_key_head(q * scale, k), grad_v, weights

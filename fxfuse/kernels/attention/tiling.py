@@ -46,7 +46,7 @@ FP32: dict[Stage, dict[int, Tiling]] = {
 
 
 def on_hopper(x: Tensor) -> bool:
-    return gpu_of(x.device).capability == 90 and not torch.version.hip
+    return gpu_of(x.device).is_hopper
 
 
 def tiling_for(stage: Stage, q: Tensor, v: Tensor, short: bool) -> Tiling:
@@ -71,7 +71,7 @@ def operand(x: Tensor) -> tuple[Tensor, int, int, int]:
 def saved_for_gradients(grad: Tensor, out: Tensor, log_sum: Tensor) -> tuple[Any, ...]:
     """With room for a number that the queries' kernel leaves for the keys'."""
     log_sum = log_sum.contiguous()
-    return operand(grad), operand(out), log_sum, torch.empty_like(log_sum)
+    return operand(grad), operand(out), log_sum, log_sum.new_empty(log_sum.shape[:-1])
 
 
 def common_arguments(q: Tensor, v: Tensor, scale: float, tiling: Tiling) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from fxfuse.kernels.band.arguments import offset_runs
 from fxfuse.kernels.band.cost import Work, cpu_seconds, gpu_seconds
 from fxfuse.kernels.band.parts import Band, split_band
 from fxfuse.kernels.dispatch import plans_triton
+from fxfuse.planner.machine import MIB, Machine
 
-MIB = 2**20
 CPU_STEP_BYTES = 6 * MIB  # what one step works on should stay in cache
 GPU_STEP_BYTES = 32 * MIB  # and on a GPU should outlast its launches
 TRITON_BLOCK = 64
@@ -46,13 +46,13 @@ def describe(
     depth: int,
     offsets: Sequence[int],
     dtype: torch.dtype,
-    on_gpu: bool,
+    machine: Machine,
     kernels: str = "auto",
     *,
     apply: bool = False,
 ) -> Design:
     """How scores, or apply, run on `batch` sequences of `queries` rows against `[batch, keys, depth]`."""
-    triton = plans_triton(dtype, on_gpu, kernels)
+    triton = plans_triton(dtype, machine.runs_triton, kernels)
     parts = split_band(Band(tuple(offset_runs(None, None, offsets)), (1,)), queries, keys)
     runs = [part.offsets for part in parts if isinstance(part.offsets, range)]
     tiled = sum(_tile_columns(len(run), math.ceil(queries / abs(run.step)), triton) for run in runs)
@@ -72,8 +72,8 @@ def describe(
         parts=len(parts),
         dilated=any(abs(run.step) > 1 for run in runs),
     )
-    scratch = _sum_bytes(work) + (0 if triton else _blocked_bytes(work, reach, on_gpu))
-    seconds = gpu_seconds(work, triton) if on_gpu else cpu_seconds(work)
+    scratch = _sum_bytes(work) + (0 if triton else _blocked_bytes(work, reach, machine.on_gpu))
+    seconds = gpu_seconds(work, machine, triton) if machine.on_gpu else cpu_seconds(work, machine)
     return Design(name, work.flops(tiled + listed), scratch, *seconds)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from fxfuse.kernels.band import blocked, diagonals
 from fxfuse.kernels.band.edges import Edge, add_rows
 from fxfuse.kernels.band.parts import Band, Part, split_band, width_of
+from fxfuse.kernels.band.trial import BandTrial
 from fxfuse.kernels.dispatch import use_triton
 from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.kernels.memory import with_huge_pages
@@ -17,10 +18,11 @@ from fxfuse.kernels.memory import with_huge_pages
 
 def scores(x: Tensor, y: Tensor, band: Band, edge: Edge, kernels: str) -> Tensor:
     """`out[i, w] = x[i] · y[i + offset[w]]`."""
-    triton = use_triton(kernels, x) and y.numel() > 0
+    parts = split_band(band, x.shape[-2], y.shape[-2])
+    triton = _use_triton("scores", parts, y, edge, kernels)
     out = with_huge_pages(x.new_empty((*x.shape[:-1], width_of(band.runs))))
     if out.numel():
-        for part in split_band(band, x.shape[-2], y.shape[-2]):
+        for part in parts:
             operands = _heads(x, part), _heads(y, part), _columns(out, part)
             _method(part, triton).scores(*operands, part.offsets, edge)
     return out
@@ -28,12 +30,11 @@ def scores(x: Tensor, y: Tensor, band: Band, edge: Edge, kernels: str) -> Tensor
 
 def apply(p: Tensor, v: Tensor, band: Band, edge: Edge, kernels: str) -> Tensor:
     """`out[i] = sum over w of p[i, w] * v[i + offset[w]]`."""
-    triton = use_triton(kernels, p) and v.numel() > 0
-    shape = (*p.shape[:-1], v.shape[-1])
-    if 0 in shape or not p.numel():
-        return p.new_zeros(shape)
     # A tile multiplies every row by zeros too, which would turn infinite padding into NaN.
     parts = split_band(band, p.shape[-2], v.shape[-2], tiles=math.isfinite(edge.value))
+    triton, shape = _use_triton("apply", parts, v, edge, kernels), (*p.shape[:-1], v.shape[-1])
+    if 0 in shape or not p.numel():
+        return p.new_zeros(shape)
     accumulate = _share_rows(parts)
     out = p.new_zeros(shape, dtype=wide_dtype(p.dtype)) if accumulate else p.new_empty(shape)
     for part in parts:
@@ -44,11 +45,10 @@ def apply(p: Tensor, v: Tensor, band: Band, edge: Edge, kernels: str) -> Tensor:
 
 def spread(p: Tensor, x: Tensor, keys: int, band: Band, edge: Edge, kernels: str) -> Tensor:
     """`out[i + offset[w]] += p[i, w] * x[i]`, for an `out` of `keys` rows."""
-    triton = use_triton(kernels, p)
-    shape = (*x.shape[:-2], keys, x.shape[-1])
+    parts = split_band(band, x.shape[-2], keys)
+    triton, shape = _use_triton("spread", parts, x, edge, kernels), (*x.shape[:-2], keys, x.shape[-1])
     if 0 in shape or not p.numel():
         return x.new_zeros(shape)
-    parts = split_band(band, x.shape[-2], keys)
     accumulate = _share_rows(parts) or edge.reads_rows or not triton
     out = x.new_zeros(shape, dtype=wide_dtype(x.dtype)) if accumulate else x.new_empty(shape)
     for part in parts:
@@ -64,6 +64,19 @@ def spread(p: Tensor, x: Tensor, keys: int, band: Band, edge: Edge, kernels: str
             method.spread(*operands, rows, start, part.offsets, False)
             add_rows(total, start, rows, edge)
     return out.to(x.dtype) if accumulate else out
+
+
+def _use_triton(product: str, parts: tuple[Part, ...], rows: Tensor, edge: Edge, kernels: str) -> bool:
+    def trial() -> BandTrial | None:
+        tiled = {isinstance(part.offsets, range) for part in parts}
+        methods = True in tiled, False in tiled, _share_rows(parts)
+        return (
+            BandTrial(rows.dtype, product, rows.shape[-1], edge.kind, *methods)
+            if parts and rows.numel()
+            else None
+        )
+
+    return use_triton(kernels, rows, trial) and rows.numel() > 0
 
 
 def _method(part: Part, triton: bool) -> ModuleType:

@@ -55,6 +55,7 @@ def forward(operands: Operands, bias: Tensor | None, out: Tensor, design: Design
         for i in rows:
             middle = panel.middle(panel.pack_rows(a[n, i]))
             panel.project(middle, out[n, i, j], None if divisor is None else divisor[n, i, j], bias)
+            del middle  # before the next is made
         del panel  # before the next is packed
 
 
@@ -105,6 +106,7 @@ class _Backward:
                     panel.add_grad_second(middle, grad, second_total)
                 if needs.divisor:
                     self._fill_grad_divisor(panel, middle, grad, (n, i, j))
+                del middle  # before its gradient is made
             if needs.a or needs_first:
                 grad_middle = panel.grad_middle(grad)
                 if needs.a:

@@ -14,11 +14,8 @@ import torch
 
 from fxfuse.errors import MemoryBudgetError
 from fxfuse.kernels.dtypes import wide_dtype
+from fxfuse.planner.machine import CPU_BLOCK_BYTES, GPU_BLOCK_BYTES
 
-MIB = 2**20
-# A CPU's block should stay in cache. A GPU's is large: one that fits L2 takes less time than its launches.
-CPU_SCRATCH_BYTES = 40 * MIB
-GPU_SCRATCH_BYTES = 240 * MIB
 # What moving one byte costs, in the FLOPs that take as long.
 CPU_FLOPS_PER_BYTE = 4
 GPU_FLOPS_PER_BYTE = 20
@@ -26,9 +23,6 @@ TENSOR_CORE_FLOPS_PER_BYTE = 240
 # Against a plain half-precision GEMM.
 ONE_KERNEL_SLOWDOWN = 1.6
 TF32_SLOWDOWN = 3
-
-# Below this, casts and copies outlast the products, so bf16 keeps eager's order and with it eager's rounding.
-LEAST_FLOPS_TO_REORDER = 2**16
 
 ALIGNMENT = 16  # Triton loads whole vectors only along sizes that this divides
 PARTIAL_SUMS_SHARE = 8  # a split sum may hold this fraction of the bytes that it reads
@@ -92,6 +86,7 @@ class Design:
     mirrored: bool = False
     # Of each block of the result's gradient: one to divide or pack it, another for the divisor's gradient.
     grad_copies: int = 2
+    onednn: bool = False
 
     @property
     def name(self) -> str:
@@ -142,10 +137,11 @@ class Design:
             held += work * (middle + result)
             if work < wide or (self.weight_first and batch > 1):
                 held += work * i * (b if self.weight_first else batch * weight)
+        first, second = (weight, b) if self.weight_first else (b, weight)
+        held += work * first * self.onednn  # packed
         if not self.backward:
             return held
         copies = max(self.grad_copies, self.work_dtype != self.dtype)
-        first, second = (weight, b) if self.weight_first else (b, weight)
         held += (work + wide) * a + wide * first + (0, work, work + wide)[copies] * result
         if self.dtype.itemsize < wide:  # wide totals, and what is added to them
             held += (work + wide) * (a + second + weight + (0 if self.triton else first))
@@ -177,7 +173,7 @@ class Design:
 def _cpu_widens(dtype: torch.dtype, limit: int) -> bool:
     native = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
     # bf16 goes to oneDNN, whose workspace is not known beforehand, so it needs room to spare.
-    return not (dtype == torch.bfloat16 and native and limit >= 2 * CPU_SCRATCH_BYTES)
+    return not (dtype == torch.bfloat16 and native and limit >= 2 * CPU_BLOCK_BYTES)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -196,7 +192,8 @@ def choose_design(
     *,
     backward: bool = False,
     grad_copies: int = 2,
-    capability: int = 90,
+    is_hopper: bool = True,
+    onednn: bool = False,
 ) -> Design:
     """The design of one pass for `a [batch, i, m, c]`, `b [batch, j, m, e]` and `weight [z, c * e]`.
 
@@ -211,21 +208,23 @@ def choose_design(
     plain = Design(Order.OUTER_FIRST, sizes, sizes, dtype, triton, on_gpu, widened, backward=True)
     folded = replace(plain, order=Order.WEIGHT_FIRST)
     designs = [plain, folded, replace(folded, sizes=Sizes(batch, j, i, m, e, c, z), mirrored=True)]
-    if widened and dtype == torch.bfloat16 and plain.flops < LEAST_FLOPS_TO_REORDER and memory_budget is None:
-        designs = [replace(plain, widened=False)]
     least = min(_scratch(design, 1, 1, 1) for design in designs)
     fits_tile = m <= LARGEST_TILE.m and e <= LARGEST_TILE.e
-    if triton and not backward and capability == 90 and dtype.itemsize == 2 and fits_tile:
+    if triton and not backward and is_hopper and dtype.itemsize == 2 and fits_tile:
         designs.append(replace(plain, order=Order.ONE_KERNEL))
 
-    designs = [replace(design, backward=backward, grad_copies=grad_copies) for design in designs]
+    # oneDNN's workspace is not known beforehand, so it cannot keep to a budget.
+    onednn = onednn and not on_gpu and memory_budget is None and dtype != torch.float64
+    designs = [
+        replace(design, backward=backward, grad_copies=grad_copies, onednn=onednn) for design in designs
+    ]
     if limit < least:
         raise MemoryBudgetError(
             f"outer_linear: memory_budget is {limit} bytes, "
             f"but the least that can be met at these sizes is {least} bytes"
         )
     best = min((design for design in designs if _scratch(design, 1, 1, 1) <= limit), key=Design.cost)
-    usual = GPU_SCRATCH_BYTES if on_gpu else CPU_SCRATCH_BYTES
+    usual = GPU_BLOCK_BYTES if on_gpu else CPU_BLOCK_BYTES
     # A weight that fills the usual scratch by itself must not leave blocks of a single pair.
     return _with_largest_block(best, min(max(usual, 2 * _scratch(best, 1, 1, 1)), limit))
 

@@ -19,7 +19,9 @@ from fxfuse.kernels.outer_linear import arguments, blocked
 from fxfuse.kernels.outer_linear.blocked import Needs, Operands
 from fxfuse.kernels.outer_linear.design import Design, choose_design
 from fxfuse.kernels.outer_linear.reference import outer_linear_reference
+from fxfuse.kernels.outer_linear.trial import OuterTrial
 from fxfuse.kernels.registry import custom_op
+from fxfuse.planner.machine import prefers_onednn
 
 
 def outer_linear(
@@ -84,15 +86,25 @@ def _operands(weight: Tensor, a: Tensor, b: Tensor, divisor: Tensor | None) -> O
     return Operands(a, b, weight.view(1, -1, a.shape[-1], b.shape[-1]), divisor)
 
 
-def _design(operands: Operands, kernels: str, memory_budget: int | None, **which_pass: Any) -> Design:
-    a, b, weight, _ = operands
+def _design(
+    operands: Operands, has_bias: bool, kernels: str, memory_budget: int | None, **which_pass: Any
+) -> Design:
+    a, b, weight, divisor = operands
     (batch, i, m, c), (_, j, _, e), z = a.shape, b.shape, weight.shape[1]
-    kernels = kernels if use_triton(kernels, a) else "torch"
-    return choose_design(
-        *(batch, i, j, m, c, e, z, a.dtype, not a.is_cpu, kernels, memory_budget),
-        capability=gpu_of(a.device).capability,
-        **which_pass,
-    )
+
+    def design_for(kernels: str) -> Design:
+        return choose_design(
+            *(batch, i, j, m, c, e, z, a.dtype, not a.is_cpu, kernels, memory_budget),
+            is_hopper=gpu_of(a.device).is_hopper,
+            onednn=a.is_cpu and prefers_onednn(),
+            **which_pass,
+        )
+
+    def trial() -> OuterTrial | None:
+        design = design_for(kernels)
+        return OuterTrial.of(design, divisor is not None, has_bias) if design.triton else None
+
+    return design_for(kernels if use_triton(kernels, a, trial) else "torch")
 
 
 @custom_op("outer_linear")
@@ -109,7 +121,7 @@ def _forward(
     if a.numel() and b.numel() and weight.numel():
         for part, *views in _with_one_batch_axis(out, a, b, divisor, batch=a.shape[:-3]):
             operands = _operands(weight, *views)
-            blocked.forward(operands, bias, part, _design(operands, kernels, memory_budget))
+            blocked.forward(operands, bias, part, _design(operands, bias is not None, kernels, memory_budget))
         return out
     out.zero_()  # a sum of no terms
     if divisor is not None:
@@ -138,7 +150,7 @@ def _backward(
         for part, *views in _with_one_batch_axis(*batched, batch=a.shape[:-3]):
             operands, gradients = _operands(weight, *views[:3]), _operands(grad_weight, *views[3:])
             copies = (divisor is not None or not part.is_contiguous()) + needed.divisor
-            design = _design(operands, kernels, memory_budget, backward=True, grad_copies=copies)
+            design = _design(operands, False, kernels, memory_budget, backward=True, grad_copies=copies)
             blocked.backward(part, operands, gradients, needed, design)
     found = zip((grad_a, grad_b, grad_weight, grad_divisor), (a, b, weight, divisor), needs)
     return [g.to(x.dtype) for g, x, wanted in found if wanted and g is not None and x is not None]

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from fxfuse.kernels.dtypes import wide_dtype
+from fxfuse.kernels.matmul import Factor, suits_onednn
 from fxfuse.kernels.outer_linear import products
 from fxfuse.kernels.outer_linear.design import Design
 
@@ -43,8 +44,14 @@ class Panel:
         allocate = buffer.new_empty if self._padded_p == self._p else buffer.new_zeros
         self._first = allocate(groups, s, self._e * self._padded_p)
         self.unpack_first(self._first).copy_(first)
+        rows = design.block.i * self._t
+        is_packed = design.onednn and groups == 1 and suits_onednn(self._first, rows)
+        self._packed_first = Factor(self._first, rows, is_reused=True) if is_packed else None
         self._second = dense(second, buffer.dtype).flatten(2)[:, None]
-        self._project, self._accumulate = products.project, products.accumulate
+        if not (design.on_gpu or design.onednn or self._weight_first):
+            self._second = self._second.mT.contiguous().mT  # BLAS is slowest with both operands transposed
+        in_torch = products.Products(design.onednn)
+        self._matmul, self._project, self._accumulate = in_torch.matmul, in_torch.project, in_torch.accumulate
         if design.triton:
             from fxfuse.kernels.outer_linear.triton_products import Products
 
@@ -66,8 +73,11 @@ class Panel:
 
     def middle(self, rows: Tensor) -> Tensor:
         groups, count, _ = rows.shape
-        matrices = self._buffer[: groups * count * self._first.shape[2]].view(groups, count, -1)
-        torch.bmm(rows, self._first, out=matrices)
+        if self._packed_first:
+            matrices = self._packed_first.product(rows)
+        else:
+            matrices = self._buffer[: groups * count * self._first.shape[2]].view(groups, count, -1)
+            torch.bmm(rows, self._first, out=matrices)
         return matrices.view(self._batch, -1, self._t * self._e, self._padded_p).mT
 
     def project(self, middle: Tensor, out: Tensor, divisor: Tensor | None, bias: Tensor | None) -> None:
@@ -85,8 +95,10 @@ class Panel:
     def grad_rows(self, grad_middle: Tensor) -> Tensor:
         """The gradient of `a [n, i, m, c]`, as far as these columns go."""
         if self._weight_first:
-            return torch.bmm(grad_middle, self._first.mT).view(self._batch, -1, self._t, self._first.shape[1])
-        return torch.bmm(self._first, grad_middle.mT).unflatten(2, (-1, self._t)).transpose(1, 2)
+            return self._matmul(grad_middle, self._first.mT).view(
+                self._batch, -1, self._t, self._first.shape[1]
+            )
+        return self._matmul(self._first, grad_middle.mT).unflatten(2, (-1, self._t)).transpose(1, 2)
 
     def new_grad_first(self) -> Tensor:
         return torch.zeros_like(self._first, dtype=wide_dtype(self._first.dtype))

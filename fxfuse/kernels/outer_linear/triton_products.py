@@ -144,12 +144,12 @@ class Products:
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._device, self._gpu = device, gpu_of(device)
         # TF32 has the precision of fp16 and the range of fp32.
-        self._tf32 = (dtype == torch.float16 or tf32_allowed()) and not torch.version.hip
+        self._tf32 = tf32_allowed() or (dtype == torch.float16 and not torch.version.hip)
 
     def _config(self, dtype: torch.dtype, columns: int) -> dict[str, Any]:
         if dtype != torch.float32:
             # Two programs fit in a multiprocessor's shared memory: one computes while the other stores.
-            side, depth, precision = 128, 64 if self._gpu.capability == 90 else 32, None
+            side, depth, precision = 128, 64 if self._gpu.is_hopper else 32, None
         else:
             side, depth, precision = (128, 16, "tf32") if self._tf32 else (64, 16, "ieee")
         sides = {"ROWS": side, "COLUMNS": min(tile_side(columns), side), "DEPTH": depth}

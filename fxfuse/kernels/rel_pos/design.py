@@ -8,6 +8,7 @@ from fxfuse.kernels.attention.design import BLOCKED, TRITON_FLASH, head_obstacle
 from fxfuse.kernels.dispatch import plans_triton
 
 WIDEST_GRID = 4096  # a tile of the bias kernels holds whole rows of the grid
+SMALL_GRID = 256  # with up to this many keys, much of a tall tile would be idle
 
 
 def grid_obstacle(width: int) -> str | None:

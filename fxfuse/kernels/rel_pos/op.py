@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -18,9 +19,11 @@ from fxfuse.kernels.gradients import differentiable_gradients
 from fxfuse.kernels.memory import apart_from, with_huge_pages
 from fxfuse.kernels.registry import custom_op
 from fxfuse.kernels.rel_pos import blocked
-from fxfuse.kernels.rel_pos.design import grid_obstacle
+from fxfuse.kernels.rel_pos.design import SMALL_GRID, WIDEST_GRID, grid_obstacle
 from fxfuse.kernels.rel_pos.reference import rel_pos_attention_reference
+from fxfuse.kernels.rel_pos.trial import AttentionTrial, BiasTrial
 from fxfuse.kernels.snapshot import snapshot
+from fxfuse.kernels.trials import Trial
 
 
 def rel_pos_bias(
@@ -99,12 +102,30 @@ def _terms_of_each_query(
     )
 
 
-def _path(kernels: str, like: Tensor, obstacle: str | None) -> ModuleType:
-    if not use_triton(kernels, like, obstacle):
+def _path(kernels: str, like: Tensor, trial: Callable[[], Trial], obstacle: str | None) -> ModuleType:
+    if not use_triton(kernels, like, trial, obstacle):
         return blocked
     from fxfuse.kernels.rel_pos import tiled  # imports Triton
 
     return tiled
+
+
+def _bias_path(kernels: str, scores: Tensor, height: int, width: int, backward: bool = False) -> ModuleType:
+    def trial() -> Trial:
+        rows = min(height, 2 * WIDEST_GRID // width)  # more only repeat the tile
+        return BiasTrial(scores.dtype, 1 << (rows - 1).bit_length(), width, backward)
+
+    return _path(kernels, scores, trial, grid_obstacle(width))
+
+
+def _attention_path(kernels: str, operands: list[Tensor], backward: bool = False) -> ModuleType:
+    q, k, v, _, columns = operands
+
+    def trial() -> Trial:
+        sizes = q.shape[3], v.shape[3], q.shape[1] // k.shape[1], columns.shape[3]
+        return AttentionTrial(q.dtype, *sizes, k.shape[2] <= SMALL_GRID, backward)
+
+    return _path(kernels, q, trial, head_obstacle(q.shape[3], v.shape[3]))
 
 
 def _empty_scores(scores: Tensor, *_: Any) -> Tensor:
@@ -115,7 +136,7 @@ def _empty_scores(scores: Tensor, *_: Any) -> Tensor:
 def _add_terms(scores: Tensor, rows: Tensor, columns: Tensor, kernels: str) -> Tensor:
     out = with_huge_pages(_empty_scores(scores))
     if scores.numel():
-        path = _path(kernels, scores, grid_obstacle(columns.shape[-1]))
+        path = _bias_path(kernels, scores, rows.shape[-1], columns.shape[-1])
         path.add_terms(*map(four_axes, (scores, rows, columns, out)))
     return out
 
@@ -127,7 +148,8 @@ def _add_terms_in_place(scores: Tensor, rows: Tensor, columns: Tensor, kernels: 
     check_writable("rel_pos_bias", "scores", scores)
     terms = apart_from(scores, rows), apart_from(scores, columns)
     target = four_axes(scores)
-    _path(kernels, scores, grid_obstacle(columns.shape[-1])).add_terms(target, *map(four_axes, terms), target)
+    path = _bias_path(kernels, scores, rows.shape[-1], columns.shape[-1])
+    path.add_terms(target, *map(four_axes, terms), target)
     if target.data_ptr() != scores.data_ptr():  # its batch axes could only be merged in a copy
         scores.copy_(target.view(scores.shape))
 
@@ -141,7 +163,7 @@ def _sum_terms(grad: Tensor, height: int, width: int, kernels: str) -> list[Tens
     sums = _empty_sums(grad, height, width, kernels)
     if not grad.numel():
         return [x.zero_() for x in sums]
-    _path(kernels, grad, grid_obstacle(width)).sum_terms(*map(four_axes, (grad, *sums)))
+    _bias_path(kernels, grad, height, width, backward=True).sum_terms(*map(four_axes, (grad, *sums)))
     return sums
 
 
@@ -164,16 +186,20 @@ _sum_terms.register_fake(_empty_sums)
 _add_terms.register_autograd(_bias_gradients, setup_context=_save_grid)
 
 
+def _empty_attention(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return empty_results(q, k, v, parts=2)
+
+
 @custom_op("rel_pos_attention")
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, rows: Tensor, columns: Tensor, scale: float | None, kernels: str
 ) -> tuple[Tensor, Tensor]:
-    """The result, and each query's log-sum-exp."""
-    out, log_sum = empty_results(q, k, v)
+    """The result, and each query's log-sum-exp in two parts."""
+    out, log_sum = _empty_attention(q, k, v)
     if not out.numel() or not k.numel():
         return out.zero_(), log_sum.zero_()
     operands = [as_operand(x) for x in (q, k, v, rows, columns)]
-    path = _path(kernels, q, head_obstacle(q.shape[-1], v.shape[-1]))
+    path = _attention_path(kernels, operands)
     path.forward(operands, scale_or_default(scale, q), four_axes(out), four_axes(log_sum))
     return out, log_sum
 
@@ -190,9 +216,8 @@ def _attend_backward(
     if not out.numel() or not operands[1].numel():
         return [x.zero_() for x in results]
     grad, out, log_sum, *operands = map(as_operand, (grad, out, log_sum, *operands))
-    q, _, v, *_ = operands
-    path = _path(kernels, q, head_obstacle(q.shape[3], v.shape[3]))
-    path.backward(grad, operands, out, log_sum, scale_or_default(scale, q), [four_axes(x) for x in results])
+    path, scale = _attention_path(kernels, operands, backward=True), scale_or_default(scale, operands[0])
+    path.backward(grad, operands, out, log_sum, scale, [four_axes(x) for x in results])
     return results
 
 
@@ -211,6 +236,6 @@ def _attention_gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | No
     return *_attend_backward(grad, operands, out, log_sum, ctx.scale, ctx.kernels), None, None
 
 
-_attend.register_fake(empty_results)
+_attend.register_fake(_empty_attention)
 _attend_backward.register_fake(_empty_gradients)
 _attend.register_autograd(_attention_gradients, setup_context=_save_attention)

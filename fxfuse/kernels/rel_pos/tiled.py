@@ -19,9 +19,9 @@ from fxfuse.kernels.attention.tiling import (
 )
 from fxfuse.kernels.launch import launch
 from fxfuse.kernels.rel_pos import triton_attention, triton_bias
+from fxfuse.kernels.rel_pos.design import SMALL_GRID
 
 BIAS_TILE = 4096
-SMALL_GRID = 256
 
 
 def _launch_bias(kernel: Any, tensors: Sequence[Tensor], one_patch_each: bool) -> None:

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from fxfuse.kernels.attention import triton_flash as flash
 from fxfuse.kernels.attention import triton_tiles as tiles
-from fxfuse.kernels.attention.triton_flash import INFINITY, LOG2_E
+from fxfuse.kernels.attention.triton_flash import INFINITY
 
 VARY_WITH_LENGTH = ["height", "queries"]
 
@@ -40,7 +40,7 @@ def _term_tile(term, head, own, start, size, COUNT: tl.constexpr):
 def _terms(term, head, own, start, size, COUNT: tl.constexpr):
     """They are -inf off the grid, so that the logits need no mask."""
     addresses, inside = _term_tile(term, head, own, start, size, COUNT)
-    return tl.load(addresses, inside, other=-INFINITY).to(tl.float32) * LOG2_E
+    return tl.load(addresses, inside, other=-INFINITY).to(tl.float32)
 
 
 @triton.jit
@@ -51,14 +51,13 @@ def _column_bias(columns, head, own, left, width, SIZE: tl.constexpr, ACROSS: tl
 
 @triton.jit
 def _with_rows(bias, rows, head, own, top, height, ACROSS: tl.constexpr):
-    """A patch's bias, as a tile and a term for each query. The tile is untouched if the patch is one row."""
-    if bias.shape[1] == ACROSS:
-        term = tl.load(tiles.row_starts(rows, head, own, 1) + top, own[1], other=0).to(tl.float32) * LOG2_E
+    if bias.shape[1] == ACROSS:  # the patch is one row
+        term = tl.load(tiles.row_starts(rows, head, own, 1) + top, own[1], other=0).to(tl.float32)
+        bias += term[:, None]
     else:
         terms = _terms(rows, head, own, top, height, bias.shape[1] // ACROSS)[:, :, None]
         bias += tl.broadcast_to(terms, (terms.shape[0], terms.shape[1], ACROSS)).reshape(bias.shape)
-        term = tl.zeros(own[0].shape, tl.float32)
-    return bias, term
+    return bias
 
 
 @triton.jit(do_not_specialize=VARY_WITH_LENGTH)
@@ -91,11 +90,13 @@ def rel_pos_forward(
         column_bias = _column_bias(columns, head, own, left, width, STEP, ACROSS)
         for top in range(0, height, STEP // ACROSS):
             met = _patch(top, left, height, width, STEP, ACROSS)
-            bias, term = _with_rows(column_bias, rows, head, own, top, height, ACROSS)
+            bias = _with_rows(column_bias, rows, head, own, top, height, ACROSS)
             key_tile, values = tiles.load(k, key_head, met, DEPTH), tiles.load(v, key_head, met, VALUE_DEPTH)
-            logits = tiles.all_products(query_tile, key_tile, PRECISION) * (scale * LOG2_E) + bias
-            state = flash.softmax_step(state, logits, term, values, PRECISION)
-    flash.finish_softmax(state, out, log_sum, head, flash.line_of(head, heads, queries), own, VALUE_DEPTH)
+            logits = flash.logits_of(query_tile, key_tile, scale, bias, PRECISION)
+            state = flash.softmax_step(state, logits, values, PRECISION)
+    flash.finish_softmax(
+        state, out, log_sum, head, flash.line_of(head, heads, queries), own, VALUE_DEPTH, True
+    )
 
 
 @triton.jit(do_not_specialize=VARY_WITH_LENGTH)
@@ -128,17 +129,19 @@ def rel_pos_query_gradients(
     block, head = flash.own_block(tl.cdiv(queries, OWN), heads)
     own, key_head = _queries(block * OWN, queries, OWN), (head[0], head[1] // GROUP)
     query_tile = tiles.load(q, head, own, DEPTH)
-    state = flash.start_query_gradient(saved, head, flash.line_of(head, heads, queries), own, VALUE_DEPTH)
+    state = flash.start_query_gradient(
+        saved, head, flash.line_of(head, heads, queries), own, VALUE_DEPTH, True
+    )
     total = tiles.zeros(OWN, DEPTH)
     for left in range(0, width, ACROSS):
         column_bias = _column_bias(columns, head, own, left, width, STEP, ACROSS)
         by_column = tl.zeros((OWN, STEP), tl.float32)
         for top in range(0, height, DOWN):
             met = _patch(top, left, height, width, STEP, ACROSS)
-            bias, term = _with_rows(column_bias, rows, head, own, top, height, ACROSS)
+            bias = _with_rows(column_bias, rows, head, own, top, height, ACROSS)
             key_tile, values = tiles.load(k, key_head, met, DEPTH), tiles.load(v, key_head, met, VALUE_DEPTH)
-            logits = tiles.all_products(query_tile, key_tile, PRECISION) * (scale * LOG2_E) + bias
-            grad_logits = flash.logit_gradients(state, logits, term, values, PRECISION)
+            logits = flash.logits_of(query_tile, key_tile, scale, bias, PRECISION)
+            grad_logits = flash.logit_gradients(state, logits, values, PRECISION)
             total = tiles.plus_weighted(total, grad_logits, key_tile, PRECISION)
             by_column += grad_logits
             by_row = tl.sum(grad_logits.reshape(OWN, DOWN, ACROSS), 2)
@@ -185,12 +188,11 @@ def rel_pos_key_gradients(
         head = flash.query_head(key_head, turn, GROUP)
         met, line = _queries(turn // GROUP * STEP, queries, STEP), flash.line_of(head, heads, queries)
         column_bias = _column_bias(columns, head, met, left, width, OWN, ACROSS)
-        bias, term = _with_rows(column_bias, rows, head, met, top, height, ACROSS)
+        bias = _with_rows(column_bias, rows, head, met, top, height, ACROSS)
         query_tile = tiles.load(q, head, met, DEPTH)
-        logits = tiles.all_products(key_tile, query_tile, PRECISION) * (scale * LOG2_E)
-        logits += tl.trans(bias) + term[None, :]
+        logits = flash.logits_of(key_tile, query_tile, scale, tl.trans(bias), PRECISION)
         sums = flash.key_gradient_step(
-            sums, logits, query_tile, values, saved, head, line, met, VALUE_DEPTH, PRECISION
+            sums, logits, query_tile, values, saved, head, line, met, VALUE_DEPTH, True, PRECISION
         )
     tiles.store(grad_k, key_head, own, sums[0], scale, DEPTH)
     tiles.store(grad_v, key_head, own, sums[1], 1.0, VALUE_DEPTH)

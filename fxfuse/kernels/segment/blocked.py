@@ -34,7 +34,15 @@ Piece = tuple[slice, slice | Run | Tensor]
 def scale(packed: Tensor, weights: Tensor, offsets: Tensor, divide: bool, out: Tensor) -> None:
     operation = torch.div if divide else torch.mul
     # Operands of another dtype than the result's are cast into scratch of their own size.
-    scratch_per_row = _per_row(weights if packed.dtype == weights.dtype == out.dtype else packed)
+    is_cast = not packed.dtype == weights.dtype == out.dtype
+    if offsets.is_cpu and not is_cast and _are_mostly_long(packed, weights):
+        lengths = offsets.diff().tolist()
+        sources = packed.split_with_sizes(lengths)
+        targets = sources if out is packed else out.split_with_sizes(lengths)
+        for source, weight, target in zip(sources, weights.unbind(), targets):
+            operation(source, weight, out=target)
+        return
+    scratch_per_row = _per_row(packed if is_cast else weights)
     for rows, segments in _pieces(offsets, len(packed), _per_row(weights), scratch_per_row):
         source = packed[rows]
         operation(source, _take(weights, segments), out=source if out is packed else out[rows])
@@ -63,6 +71,11 @@ def scale_and_sum(
             sums.squeeze(_unit_axes(sums)).index_add_(0, _ids(segments), by_row.squeeze(_unit_axes(sums)))
         else:
             sums.index_put_((_ids(segments),), by_row, accumulate=True)
+
+
+def _are_mostly_long(packed: Tensor, weights: Tensor) -> bool:
+    """One split makes all the views at once, so a call for each segment pays at a quarter of the length."""
+    return 4 * len(packed) * _per_row(weights) >= LONG_SEGMENT_WEIGHTS * len(weights)
 
 
 def _per_row(x: Tensor) -> int:

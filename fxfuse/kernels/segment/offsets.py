@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxfuse.device.meters import is_capturing
 from fxfuse.internals.assertions import assert_on_device
+from fxfuse.kernels.registry import custom_op
 
 ONE_PROGRAM_SEGMENTS = 4096  # up to here, one launch both sums and checks the lengths
 
@@ -25,10 +27,33 @@ def checked_offsets(
     bounds: Tensor, are_lengths: bool, size: int, device: torch.device, triton: bool
 ) -> Tensor:
     """Contiguous int64 offsets on `device`, which rise from 0 to `size`."""
-    if bounds.is_cpu or device.type == "cpu":
-        offsets = _checked_on_host(copy_to_numpy(bounds), are_lengths, size)
-        return torch.from_numpy(offsets).to(device, non_blocking=True)
+    if device.type == "cpu":
+        return torch.from_numpy(_checked_on_host(copy_to_numpy(bounds), are_lengths, size))
     return checked_on_device(bounds.to(device), are_lengths, size, triton)
+
+
+@custom_op("segment_offsets")
+def _host_offsets(bounds: Tensor, are_lengths: bool, size: int) -> Tensor:
+    return checked_offsets(bounds, are_lengths, size, bounds.device, triton=False).clone()
+
+
+@_host_offsets.register_fake
+def _empty_offsets(bounds: Tensor, are_lengths: bool, size: int) -> Tensor:
+    return bounds.new_empty(bounds.shape[0] + are_lengths, dtype=torch.int64)
+
+
+def uploaded_offsets(bounds: Tensor, are_lengths: bool, size: int, device: torch.device) -> Tensor:
+    """From lengths or offsets on the host, where a fault in them can still be raised.
+
+    Inductor must see the copy to keep it out of a CUDA graph, so it is made here and not inside an op.
+    """
+    offsets = _host_offsets(bounds, are_lengths, size)
+    if torch.compiler.is_compiling() or not is_capturing(device):
+        return offsets.to(device)
+    # A graph would read the host's memory again at each replay, but keeps its launches' arguments.
+    return torch.stack(
+        [torch.full((), offset, dtype=torch.int64, device=device) for offset in offsets.tolist()]
+    )
 
 
 def checked_on_device(bounds: Tensor, are_lengths: bool, size: int, triton: bool) -> Tensor:

@@ -12,7 +12,7 @@ from fxfuse.internals.nested import ragged_axis, with_values
 from fxfuse.kernels.checks import parse_integer
 from fxfuse.kernels.dispatch import kernel_choice
 from fxfuse.kernels.segment import registration
-from fxfuse.kernels.segment.offsets import PartitionError
+from fxfuse.kernels.segment.offsets import PartitionError, uploaded_offsets
 
 Integers = Tensor | Sequence[int]
 INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -84,7 +84,10 @@ def scale_segments(
         values, weights, offsets, dim = _unnested(packed, weights, dim)
     bounds = _bounds(lengths, offsets)
     weights = _aligned(weights, values, dim, bounds.shape[0] - (lengths is None))
-    arguments = (weights, bounds, lengths is not None, dim, divide, kernel_choice(kernels))
+    are_lengths = lengths is not None
+    if bounds.is_cpu and not values.is_cpu:
+        bounds, are_lengths = uploaded_offsets(bounds, are_lengths, values.shape[dim], values.device), False
+    arguments = (weights, bounds, are_lengths, dim, divide, kernel_choice(kernels))
     promoted = torch.promote_types(packed.dtype, weights.dtype)
 
     if not in_place:

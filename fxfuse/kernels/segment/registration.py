@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -21,13 +22,20 @@ from fxfuse.kernels.registry import custom_op
 from fxfuse.kernels.segment import blocked
 from fxfuse.kernels.segment.offsets import checked_offsets
 from fxfuse.kernels.segment.reference import segment_mul_reference
+from fxfuse.kernels.segment.trial import SegmentTrial
 
 
 def _path_and_offsets(
-    packed: Tensor, weights: Tensor, bounds: Tensor, are_lengths: bool, dim: int, kernels: str
+    packed: Tensor,
+    weights: Tensor,
+    bounds: Tensor,
+    are_lengths: bool,
+    dim: int,
+    kernels: str,
+    trial: Callable[[], SegmentTrial],
 ) -> tuple[ModuleType, Tensor]:
     obstacle = None if weights.dtype in TRITON_DTYPES else f"there is no kernel for {weights.dtype} weights"
-    triton = use_triton(kernels, packed, obstacle)
+    triton = use_triton(kernels, packed, trial if packed.numel() else lambda: None, obstacle)
     offsets = checked_offsets(bounds, are_lengths, packed.shape[dim], packed.device, triton)
     if not triton:
         return blocked, offsets
@@ -70,7 +78,8 @@ def _scale_into(
     divide: bool,
     kernels: str,
 ) -> Tensor:
-    path, offsets = _path_and_offsets(packed, weights, bounds, are_lengths, dim, kernels)
+    trial = functools.partial(SegmentTrial.of, packed, weights, out, dim, divide, backward=False)
+    path, offsets = _path_and_offsets(packed, weights, bounds, are_lengths, dim, kernels, trial)
     if out.numel():
         source, weights, target = (_segments_first(x, dim) for x in (packed, weights, out))
         path.scale(source, weights, offsets, divide, target)
@@ -113,7 +122,8 @@ def _backward(
     kernels: str,
 ) -> list[Tensor]:
     """The gradient of `weights` and, if needed, that of `packed`. Both operands arrive conjugated."""
-    path, offsets = _path_and_offsets(packed, weights, bounds, are_lengths, dim, kernels)
+    trial = functools.partial(SegmentTrial.of, packed, weights, grad, dim, divide, backward=True)
+    path, offsets = _path_and_offsets(packed, weights, bounds, are_lengths, dim, kernels, trial)
     grad_packed = [with_huge_pages(_empty_grad_packed(grad, packed))] if needs_packed else []
     widest = torch.promote_types(torch.promote_types(grad.dtype, weights.dtype), torch.float32)
     sums = weights.new_empty(weights.shape, dtype=widest)

@@ -18,12 +18,14 @@ from fxfuse.kernels.attention.dense import (
     Heads,
     attend,
     attend_backward,
-    attend_unshifted,
     head_groups,
     logits_of,
+    normalise_if_safe,
     step_elements,
+    unshifted_sums,
 )
 from fxfuse.kernels.dtypes import wide_dtype
+from fxfuse.kernels.matmul import Factor
 from fxfuse.kernels.window_attention.window import Window
 
 
@@ -127,9 +129,8 @@ def forward(operands: Sequence[Tensor], window: Window, scale: float, out: Tenso
     for queries, keys, mask in _steps(q, k, window):
         step_q, step_k, step_v = queries.read(q), keys.read(k), keys.read(v)
         if unshifted and step_k.shape[0] > step_k.shape[1] == 1:
-            logits = logits_of(step_q, step_k, mask, scale * LOG2_E)
-            unshifted = attend_unshifted(logits, step_v, queries.view(out), queries.view(log_sum))
-            del logits  # the next step reuses its memory, which is in cache
+            sums = unshifted_sums(logits_of(step_q, step_k, mask, scale * LOG2_E), Factor(step_v))
+            unshifted = normalise_if_safe(*sums, queries.view(out), queries.view(log_sum))
             if unshifted:
                 continue
         step_out, step_log_sum = attend(step_q, step_k, step_v, mask, scale)

@@ -6,10 +6,13 @@ import torch
 
 from fxfuse.kernels.attention.design import BLOCKED, TORCH_FLASH, TRITON_FLASH, head_obstacle
 from fxfuse.kernels.dispatch import plans_triton
+from fxfuse.kernels.dtypes import TRITON_DTYPES
 from fxfuse.kernels.window_attention.window import Window
+from fxfuse.planner.machine import Machine
 
-WIDE_WINDOW = 1024
+NARROW_WINDOW, WIDE_WINDOW = 256, 1024
 FEW_QUERIES = 64
+CAUSAL_SDPA = "causal SDPA (PyTorch)"
 
 
 def implementation(
@@ -20,7 +23,7 @@ def implementation(
     left: int,
     right: int,
     dtype: torch.dtype,
-    on_gpu: bool,
+    machine: Machine,
     kernels: str,
     *,
     dilation: int = 1,
@@ -29,11 +32,21 @@ def implementation(
 ) -> str:
     """The name of what the forward pass runs."""
     window = Window.of(queries, keys, left, right, dilation, shift, padding=None)
-    if on_gpu and not padded and prefers_torch_flash(window, depth, value_depth, dtype, kernels):
+    if not padded and prefers_causal_sdpa(window, depth, value_depth, dtype, machine.on_gpu, kernels):
+        return CAUSAL_SDPA
+    has_flash = machine.family in ("sm_80", "sm_90")
+    if has_flash and not padded and prefers_torch_flash(window, depth, value_depth, dtype, kernels):
         return TORCH_FLASH
-    return (
-        TRITON_FLASH if plans_triton(dtype, on_gpu, kernels, head_obstacle(depth, value_depth)) else BLOCKED
-    )
+    obstacle = head_obstacle(depth, value_depth)
+    return TRITON_FLASH if plans_triton(dtype, machine.runs_triton, kernels, obstacle) else BLOCKED
+
+
+def prefers_causal_sdpa(
+    window: Window, depth: int, value_depth: int, dtype: torch.dtype, on_gpu: bool, kernels: str
+) -> bool:
+    """Torch has tuned kernels for it, but builds all scores for heads that those do not take."""
+    fits_gpu = dtype in TRITON_DTYPES and depth % 8 == 0 and not head_obstacle(depth, value_depth)
+    return window.is_causal and kernels != "triton" and depth == value_depth and (fits_gpu or not on_gpu)
 
 
 def prefers_torch_flash(

@@ -18,9 +18,10 @@ from fxfuse.kernels.dispatch import kernel_choice, use_triton
 from fxfuse.kernels.gradients import differentiable_gradients
 from fxfuse.kernels.registry import custom_op
 from fxfuse.kernels.snapshot import snapshot
-from fxfuse.kernels.window_attention import blind_rows, blocked
-from fxfuse.kernels.window_attention.design import prefers_torch_flash
+from fxfuse.kernels.window_attention import blind_rows, blocked, causal
+from fxfuse.kernels.window_attention.design import NARROW_WINDOW, prefers_causal_sdpa, prefers_torch_flash
 from fxfuse.kernels.window_attention.reference import window_attention_reference
+from fxfuse.kernels.window_attention.trial import WindowTrial
 from fxfuse.kernels.window_attention.window import Window
 
 NAME = "window_attention"
@@ -95,8 +96,18 @@ def _padding_as_rows(padding: Tensor | None) -> Tensor | None:
     return None if padding is None else four_axes(padding.unsqueeze(-1))
 
 
-def _path(kernels: str, q: Tensor, v: Tensor) -> ModuleType:
-    if not use_triton(kernels, q, head_obstacle(q.shape[3], v.shape[3])):
+def _path(kernels: str, q: Tensor, v: Tensor, window: Window, backward: bool = False) -> ModuleType:
+    depth, value_depth = q.shape[3], v.shape[3]
+
+    def trial() -> WindowTrial:
+        kind = window.width < NARROW_WINDOW, window.dilation > 1, window.padding is not None
+        return WindowTrial(q.dtype, depth, value_depth, q.shape[1] // v.shape[1], *kind, backward)
+
+    # Apple's SDPA builds all scores for long sequences.
+    is_fused = q.is_cpu or q.is_cuda
+    if is_fused and prefers_causal_sdpa(window, depth, value_depth, q.dtype, q.is_cuda, kernels):
+        return causal
+    if not use_triton(kernels, q, trial, head_obstacle(depth, value_depth)):
         return blocked
     from fxfuse.kernels.window_attention import tiled  # imports Triton
 
@@ -124,13 +135,16 @@ def _forward(
     q, k, v = operands = [as_operand(x) for x in (q, k, v)]
     window = Window.of(q.shape[2], k.shape[2], left, right, dilation, shift, _padding_as_rows(padding))
     scale = scale_or_default(scale, q)
-    if prefers_torch_flash(window, q.shape[3], v.shape[3], q.dtype, kernels) and cuda_flash_serves(q, k, v):
+    suits_flash = not window.is_causal and prefers_torch_flash(
+        window, q.shape[3], v.shape[3], q.dtype, kernels
+    )
+    if suits_flash and cuda_flash_serves(q, k, v):
         found = cuda_flash(q, k, v, *window.reach_from_the_end, scale)
         # Detached, since autograd would not let the caller write to a view.
         out, log_sum = (x.contiguous().view(like.shape).detach() for x, like in zip(found, results))
         return out, log_sum
     out, log_sum = four_axes(out), four_axes(log_sum)
-    _path(kernels, q, v).forward(operands, window, scale, out, log_sum)
+    _path(kernels, q, v, window).forward(operands, window, scale, out, log_sum)
     if rows := blind_rows.find(blind, window, log_sum):
         rows.fill(out, v)
     return results
@@ -163,7 +177,7 @@ def _backward(
     grad, q, k, v, out, log_sum = map(as_operand, (grad, q, k, v, out, log_sum))
     gradients, scale = [four_axes(x) for x in results], scale_or_default(scale, q)
     window = Window.of(q.shape[2], k.shape[2], left, right, dilation, shift, _padding_as_rows(padding))
-    path = _path(kernels, q, v)
+    path = _path(kernels, q, v, window, backward=True)
     if rows := blind_rows.find(blind, window, log_sum):
         path.backward(rows.cleared(grad), (q, k, v), rows.cleared(out), log_sum, window, scale, gradients)
         rows.add_gradients(grad, q, k, v, scale, gradients)

@@ -19,9 +19,8 @@ from fxfuse.kernels.attention.tiling import (
 )
 from fxfuse.kernels.launch import launch
 from fxfuse.kernels.window_attention import triton_kernels
+from fxfuse.kernels.window_attention.design import NARROW_WINDOW
 from fxfuse.kernels.window_attention.window import Window
-
-NARROW_WINDOW = 256
 
 
 def _padding_terms(padding: Tensor | None) -> tuple[Tensor | None, int, int]:

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from fxfuse.kernels.attention import triton_flash as flash
 from fxfuse.kernels.attention import triton_tiles as tiles
-from fxfuse.kernels.attention.triton_flash import INFINITY, LOG2_E
+from fxfuse.kernels.attention.triton_flash import INFINITY
 
 VARY_WITH_LENGTH = ["padding_batch_stride", "padding_head_stride", "first", "width", "queries", "keys"]
 
@@ -92,14 +92,14 @@ def window_forward(
     state = flash.start_softmax(OWN, VALUE_DEPTH)
     for start in range(tl.maximum(low, 0), stop, STEP):
         met = _rows(strand, start, STEP)
-        logits = tiles.all_products(query_tile, tiles.load(k, key_head, met, DEPTH), PRECISION) * (
-            scale * LOG2_E
-        )
+        logits = flash.logits_of(query_tile, tiles.load(k, key_head, met, DEPTH), scale, 0.0, PRECISION)
         if padding is not None:
             logits += _padding_term(padding, padding_batch_stride, padding_head_stride, head, met)[None, :]
         logits = _in_window(logits, start, low, width, strand)
-        state = flash.softmax_step(state, logits, 0.0, tiles.load(v, key_head, met, VALUE_DEPTH), PRECISION)
-    flash.finish_softmax(state, out, log_sum, head, flash.line_of(head, heads, queries), rows, VALUE_DEPTH)
+        state = flash.softmax_step(state, logits, tiles.load(v, key_head, met, VALUE_DEPTH), PRECISION)
+    flash.finish_softmax(
+        state, out, log_sum, head, flash.line_of(head, heads, queries), rows, VALUE_DEPTH, False
+    )
 
 
 @triton.jit(do_not_specialize=VARY_WITH_LENGTH)
@@ -129,16 +129,18 @@ def window_query_gradient(
     head, rows, strand, low, stop = _place(queries, keys, first, width, dilation, heads, OWN)
     key_head = (head[0], head[1] // GROUP)
     query_tile = tiles.load(q, head, rows, DEPTH)
-    state = flash.start_query_gradient(saved, head, flash.line_of(head, heads, queries), rows, VALUE_DEPTH)
+    state = flash.start_query_gradient(
+        saved, head, flash.line_of(head, heads, queries), rows, VALUE_DEPTH, False
+    )
     total = tiles.zeros(OWN, DEPTH)
     for start in range(tl.maximum(low, 0), stop, STEP):
         met = _rows(strand, start, STEP)
         key_tile, values = tiles.load(k, key_head, met, DEPTH), tiles.load(v, key_head, met, VALUE_DEPTH)
-        logits = tiles.all_products(query_tile, key_tile, PRECISION) * (scale * LOG2_E)
+        logits = flash.logits_of(query_tile, key_tile, scale, 0.0, PRECISION)
         if padding is not None:
             logits += _padding_term(padding, padding_batch_stride, padding_head_stride, head, met)[None, :]
         logits = _in_window(logits, start, low, width, strand)
-        grad_logits = flash.logit_gradients(state, logits, 0.0, values, PRECISION)
+        grad_logits = flash.logit_gradients(state, logits, values, PRECISION)
         total = tiles.plus_weighted(total, grad_logits, key_tile, PRECISION)
     tiles.store(grad_q, head, rows, total, scale, DEPTH)
 
@@ -176,12 +178,12 @@ def window_key_gradients(
         start, head = tl.maximum(low, 0) + turn // GROUP * STEP, flash.query_head(key_head, turn, GROUP)
         met, line = _rows(strand, start, STEP), flash.line_of(head, heads, queries)
         query_tile = tiles.load(q, head, met, DEPTH)
-        logits = tiles.all_products(key_tile, query_tile, PRECISION) * (scale * LOG2_E)
+        logits = flash.logits_of(key_tile, query_tile, scale, 0.0, PRECISION)
         if padding is not None:
             logits += _padding_term(padding, padding_batch_stride, padding_head_stride, head, rows)[:, None]
         logits = _in_window(logits, start, low, width, strand)
         sums = flash.key_gradient_step(
-            sums, logits, query_tile, values, saved, head, line, met, VALUE_DEPTH, PRECISION
+            sums, logits, query_tile, values, saved, head, line, met, VALUE_DEPTH, False, PRECISION
         )
     tiles.store(grad_k, key_head, rows, sums[0], scale, DEPTH)
     tiles.store(grad_v, key_head, rows, sums[1], 1.0, VALUE_DEPTH)

@@ -40,6 +40,12 @@ class Window(NamedTuple):
         return centre - self.first, self.last - centre
 
     @property
+    def is_causal(self) -> bool:
+        """Whether query i sees the keys up to i, and all of them."""
+        is_whole = self.padding is None and self.dilation == 1 and self.first == 1 - self.queries
+        return is_whole and self.last == 0
+
+    @property
     def may_be_blind(self) -> bool:
         """False only if every query sees a key."""
         misses_an_end = self.last < 0 or self.queries + self.first > self.keys

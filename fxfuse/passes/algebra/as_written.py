@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import torch
 
 from fxfuse.internals.symbols import size_of
-from fxfuse.ir.index import Axis, Index
+from fxfuse.ir.index import Axis, Index, axes_in
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element, Pointwise, Term, Total
-from fxfuse.ir.values import Op, Value
+from fxfuse.ir.values import Op, Storage, Value
 from fxfuse.passes.algebra.product import product_of
+from fxfuse.passes.algebra.sources import TOTALS
+from fxfuse.passes.lift.arithmetic import SCALINGS
 from fxfuse.passes.lift.facts import Facts
 from fxfuse.passes.lift.products import MATMULS, REDUCTIONS
 from fxfuse.passes.lift.step import RULES, Step
 from fxfuse.passes.site import Site
 from fxfuse.planner.cost import Cost, loop_cost
-from fxfuse.planner.network import Network
-from fxfuse.planner.plan import plan_for, ranked_plans
+from fxfuse.planner.network import Labels, Network
+from fxfuse.planner.plan import becomes_a_loop, groups_of, plan_for, ranked_plans
 
 _BILINEAR_SLOWDOWN = 2  # torch loops over its outputs
+_BATCHED = ("bmm", "matmul", "einsum")
+_LIBRARY_WORDS = ("::", "conv1d", "conv2d", "conv3d", "convolution", "attention", "sort", "topk", "cumsum")
 
 
 def memory_order_of(site: Site, element: Element) -> tuple[Axis, ...]:
@@ -50,34 +56,84 @@ def network_of(
 
 def fuses_onward(site: Site, value: Value, since: int) -> bool:
     """Whether Inductor would compute a pointwise value inside its readers, and never store it."""
-    readers = [op for op in value.storage.uses() if op.time >= since]
-    is_loop = (op.name and op.name not in MATMULS and "::" not in op.name for op in readers)
-    return site.machine.fuses and all(is_loop)
+    return site.machine.fuses and all(_is_loop(site, op) for op in value.storage.uses() if op.time >= since)
+
+
+def _is_loop(site: Site, op: Op) -> bool:
+    if op.name in _BATCHED and not site.machine.on_gpu and not site.needs_grad(op.result):
+        network = _network_of_call(site, op) if len(op.reads) == 2 and op.result.ndim > 1 else None
+        return network is not None and _is_batch_of_vectors(site, network)
+    is_library_call = op.name in MATMULS or any(word in op.name for word in _LIBRARY_WORDS)
+    return bool(op.name) and not is_library_call
+
+
+def _is_batch_of_vectors(site: Site, network: Network) -> bool:
+    left, right = network.operands
+    return becomes_a_loop(site.machine, groups_of(left, right, network.output))
 
 
 def cost_as_written(site: Site, ops: Collection[Op]) -> Cost:
     """The latest of the ops gives the result, which is no temporary."""
     stages = sorted({op for op in ops if not op.is_view}, key=lambda op: op.time)
-    cost, stored, unstored = Cost(), [], set()
+    cost, memory = Cost(), _Memory()
     for op in stages:
-        size, result = _bytes(site, op.result), op.result
+        reads = [value for value in op.reads if value.storage not in memory.unstored]
+        is_stored = op.name in TOTALS or not fuses_onward(site, op.result, op.time + 1)
         if op.name in MATMULS:
-            cost += _matmul_cost(site, op)
+            stage = _matmul_cost(site, op, reads)
         else:
-            is_stored = op.name in REDUCTIONS or not fuses_onward(site, result, op.time + 1)
-            stage = _loop_cost(site, op, [x for x in op.reads if x.storage not in unstored], is_stored)
-            cost += stage if is_stored or op is not stages[-1] else Cost(flops=stage.flops)
-            if not is_stored:
-                unstored.add(result.storage)
-                continue
-        unstored.discard(result.storage)
-        if op is not stages[-1] and not op.written:
-            stored.append(size)
-    # As for a plan: autograd saves them all, and the largest gets a gradient.
-    saved, largest = sum(stored) + 2 * max(stored, default=0), max(stored, default=0)
-    trains = any(site.needs_grad(op.result) for op in stages)
-    scratch = cost.scratch_bytes + (saved if trains else largest)
-    return replace(cost, temporary_bytes=cost.temporary_bytes + sum(stored), scratch_bytes=scratch)
+            stage = _loop_cost(site, op, reads, is_stored)
+        cost += stage if is_stored or op is not stages[-1] else Cost(flops=stage.flops)
+        memory.read(site, op, stage.scratch_bytes)
+        if not is_stored:
+            memory.fuse(op)
+        elif op is not stages[-1] and not op.written:
+            memory.store(op, _bytes(site, op.result))
+        else:
+            memory.unstored.pop(op.result.storage, None)
+    saved, scratch = sum(memory.sizes[storage] for storage in memory.saved), memory.peak()
+    if any(site.needs_grad(op.result) for op in stages):  # as for a plan, the largest gets a gradient
+        scratch = max(scratch, cost.scratch_bytes + saved + 2 * max(memory.sizes.values(), default=0))
+    stored = cost.temporary_bytes + sum(memory.sizes.values())
+    return replace(cost, temporary_bytes=stored, scratch_bytes=scratch, saved_bytes=cost.saved_bytes + saved)
+
+
+class _Memory:
+    """The temporaries of some ops, followed in the order in which they run."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[Storage, int] = {}
+        self.unstored: dict[Storage, set[Storage]] = {}  # with what is read in their place
+        self.saved: set[Storage] = set()
+        self._spans: dict[
+            Storage, tuple[int, int]
+        ] = {}  # from the op that writes it to the last that reads it
+        self._inner_bytes: dict[int, int] = {}  # by the time of the op that holds them
+
+    def _behind(self, op: Op) -> set[Storage]:
+        return {x for value in op.reads for x in self.unstored.get(value.storage, (value.storage,))}
+
+    def read(self, site: Site, op: Op, inner_bytes: int) -> None:
+        self._inner_bytes[op.time] = inner_bytes
+        for storage in self._behind(op) & self._spans.keys():
+            self._spans[storage] = self._spans[storage][0], op.time
+        for value in op.reads if op.name in (*MATMULS, *SCALINGS) else ():
+            if value.storage in self.sizes and any(site.needs_grad(x) for x in op.reads if x is not value):
+                self.saved.add(value.storage)
+
+    def fuse(self, op: Op) -> None:
+        self.unstored[op.result.storage] = self._behind(op)
+
+    def store(self, op: Op, size_bytes: int) -> None:
+        self.sizes[op.result.storage], self._spans[op.result.storage] = size_bytes, (op.time, op.time)
+
+    def peak(self) -> int:
+        changes: Counter[int] = Counter()
+        spans = [(self._spans[storage], size) for storage, size in self.sizes.items()]
+        for (first, last), size in (*spans, *(((time, time), x) for time, x in self._inner_bytes.items())):
+            changes[first] += size
+            changes[last + 1] -= size
+        return max(accumulate(changes[time] for time in sorted(changes)), default=0)
 
 
 def _count(site: Site, value: Value) -> int:
@@ -99,20 +155,43 @@ def _loop_cost(site: Site, op: Op, reads: list[Value], is_stored: bool) -> Cost:
     return cost.with_gradients(sum(map(site.needs_grad, op.reads)))
 
 
-def _matmul_cost(site: Site, op: Op) -> Cost:
+def _network_of_call(site: Site, op: Op) -> Network | None:
     result = Element(op.result, tuple(map(Index.over, op.result.shape)), op.time)
-    term = RULES[op.name](Step(op, op.result, result.index, op.time, Facts(site.sweep.symbols)))
-    total = _total_in(term)
+    total = _total_in(RULES[op.name](Step(op, op.result, result.index, op.time, Facts(site.sweep.symbols))))
     found = total and product_of(total)
     if not found:
+        return None
+    network, axis_of = network_of(site, found.factors, memory_order_of(site, result), result.dtype)
+    if op.name == "matmul" and min(value.ndim for value in op.reads) > 2:
+        batch = axes_in(result.index[:-2])
+        return _with_whole_batch(network, tuple(axis_of.index(axis) for axis in batch if axis in axis_of))
+    return network
+
+
+def _with_whole_batch(network: Network, batch: Labels) -> Network:
+    """`matmul` copies an operand for each entry of the batch that it lacks."""
+    lacking = [tuple(label for label in batch if label not in own) for own in network.operands]
+    operands = tuple((*missing, *own) for missing, own in zip(lacking, network.operands))
+    copied = {place for place, missing in enumerate(lacking) if 0 < len(missing) < len(batch)}
+    return replace(network, operands=operands, converted=network.converted | copied)
+
+
+def _matmul_cost(site: Site, op: Op, stored_reads: list[Value]) -> Cost:
+    network = _network_of_call(site, op)
+    if network is None:
         return Cost()
-    network, _ = network_of(site, found.factors, memory_order_of(site, result), result.dtype)
     count = len(network.operands)
     if count > 2 and (op.name == "bilinear" or is_unplanned_einsum(site, op)):
         order = tuple((count + n - 2 if n > 1 else 0, n) for n in range(1, count))
         cost = plan_for(network, order, site.machine, only_matmuls=True).cost
         return replace(cost, seconds=cost.seconds * (_BILINEAR_SLOWDOWN if op.name == "bilinear" else 1))
-    return ranked_plans(network, site.machine, only_matmuls=True)[0].cost
+    if len(stored_reads) < len(op.reads):  # it is a loop, with the making of an operand fused into it
+        read, flops = sum(_bytes(site, x) for x in stored_reads), 2 * network.count(range(len(network.sizes)))
+        return loop_cost(site.machine, read, _bytes(site, op.result), flops)
+    plan = ranked_plans(network, site.machine, only_matmuls=True)[0]
+    if count == 2 and plan.steps:  # torch leaves the result as its one product does, and copies nothing
+        plan = plan_for(replace(network, output=plan.steps[-1].result), plan.order, site.machine, True)
+    return plan.cost
 
 
 def is_unplanned_einsum(site: Site, op: Op) -> bool:

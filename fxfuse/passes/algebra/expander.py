@@ -12,6 +12,7 @@ from fxfuse.ir.values import Op
 from fxfuse.passes.algebra.product import Product, product_of
 from fxfuse.passes.algebra.sources import TOTALS, Source, holds, rounds_on_purpose, source_of_value
 from fxfuse.passes.lift.arithmetic import CASTS, SCALINGS
+from fxfuse.passes.lift.filled import filled_by_slices
 from fxfuse.passes.lift.views import BROADCASTS
 from fxfuse.passes.site import Site
 
@@ -41,6 +42,9 @@ class Expander:
         if not all(holds(op.result.dtype, self.dtype) for op in ops):
             return None
         moved = self.before_moves(element, source.moves)
+        if moved and source.name == "copy":  # the last turn of a loop that fills a tensor
+            filled = filled_by_slices(self.site.reader, moved)
+            return filled and (filled[0], (*source.moves, *filled[1]))
         term = moved and self.site.reader.define(moved)
         return None if term is None else (term, ops)
 
@@ -62,12 +66,16 @@ class Expander:
             return replace(product, ops=found[1])
         return None
 
-    def expanded(self, product: Product) -> Product:
+    def expanded(self, product: Product, through_sums: bool = True) -> Product:
         place = 0
         while place < len(product.factors):
             factor = product.factors[place]
             inner = self.step(factor) if len(product.factors) < self._most_factors else None
-            if inner and Product(scale=inner.scale * product.scale).is_usable:
+            if (
+                inner
+                and (through_sums or not inner.loops)
+                and Product(scale=inner.scale * product.scale).is_usable
+            ):
                 product = product.times(inner, place)
             else:
                 product = product.times(self.narrowest(factor), place)

@@ -96,8 +96,8 @@ class _Banded:
                 site.count(depth),
                 self.offsets,
                 operands.dtype,
-                site.machine.on_gpu,
-                site.options.kernels,
+                site.machine,
+                site.planned_kernels,
                 apply=bool(apply),
             )
             cost = Cost(plan.seconds, plan.flops) + (Cost() if apply else passes + softmax_cost(site, scores))

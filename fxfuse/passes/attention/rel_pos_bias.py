@@ -65,7 +65,9 @@ def biased_scores(site: Site) -> Proposal | None:
         biased = rel_pos_bias(emit.grouped(scores, whole_groups), *sums, inplace=in_place, kernels=kernels)
         return emit.ungrouped(biased, whole_groups)
 
-    design = bias_implementation(site.count(grid.columns), root.dtype, site.machine.on_gpu, kernels)
+    design = bias_implementation(
+        site.count(grid.columns), root.dtype, site.machine.on_gpu, site.planned_kernels
+    )
     return Proposal(root, build, grid.describe(site), design + ", in place" * in_place, before, after)
 
 

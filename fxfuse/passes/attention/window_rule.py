@@ -7,7 +7,8 @@ from dataclasses import replace
 from fxfuse.ir.conditions import Flag
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
-from fxfuse.kernels.window_attention.design import implementation
+from fxfuse.kernels.window_attention.causal import causal_sdpa
+from fxfuse.kernels.window_attention.design import CAUSAL_SDPA, implementation
 from fxfuse.kernels.window_attention.op import window_attention as attend
 from fxfuse.passes.attention.banded import with_band_ops
 from fxfuse.passes.attention.cost import as_written, flash_cost
@@ -22,7 +23,7 @@ from fxfuse.passes.attention.scores import (
     scores_and_biases,
     with_scalings,
 )
-from fxfuse.passes.attention.window import Window, has_positions, window_of
+from fxfuse.passes.attention.window import Window, has_positions, may_train, window_of
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.site import Decline, Proposal, Site, describe
@@ -98,7 +99,9 @@ def _fused(site: Site, attention: Attention, operands: Operands, window: Window)
     site.require_gain(before, after)
 
     def build(emit: Emitter) -> Labeled:
-        q = operands.q(emit)
+        q, scale = operands.q(emit), float(operands.scores.scale.scale)
+        if calls_sdpa:
+            return operands.result(emit, causal_sdpa(q, operands.k(emit), operands.v(emit), scale))
         result = attend(
             q,
             operands.k(emit),
@@ -108,7 +111,7 @@ def _fused(site: Site, attention: Attention, operands: Operands, window: Window)
             dilation=step,
             shift=emit.size(shift),
             key_padding=window.padding(emit, operands, q.device),
-            scale=float(operands.scores.scale.scale),
+            scale=scale,
             blind=window.blind or "zero",
             kernels=kernels,
         )
@@ -122,11 +125,14 @@ def _fused(site: Site, attention: Attention, operands: Operands, window: Window)
         example(left),
         example(right),
         operands.dtype,
-        site.machine.on_gpu,
-        kernels,
+        site.machine,
+        site.planned_kernels,
         dilation=step,
         shift=example(shift),
         padded=window.is_padded,
     )
+    # It must be causal for all sizes. SDPA has no second derivative, so eager lowering trains with the op.
+    is_causal = window.band.first is None and window.band.last == 0
+    calls_sdpa = design == CAUSAL_SDPA and is_causal and (site.machine.fuses or not may_train(site))
     summary = f"attention to {window.describe(site)}"
     return Proposal(attention.root, build, summary, design, before, after, attention.op)

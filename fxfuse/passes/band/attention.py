@@ -74,7 +74,7 @@ def band_attention(site: Site) -> Proposal | None:
 
     queries, count, width, value_width = sizes
     design = implementation(
-        queries, count, width, value_width, left, right, root.dtype, site.machine.on_gpu, kernels,
+        queries, count, width, value_width, left, right, root.dtype, site.machine, site.planned_kernels,
         dilation=step, shift=shift, padded=bool(logits.padding),
     )  # fmt: skip
     weights = site.count(axes_in([*batch, row, column]))

@@ -89,7 +89,7 @@ class Match:
         site, (batch, rows, _, depth) = self.site, self._groups()
         sizes = [axis for (axis,) in batch], rows, self.keys.key.axes, depth
         count, queries, keys, length = map(site.count, sizes)
-        arguments = self.keys.offsets, self.reading.dtype, site.machine.on_gpu, site.options.kernels
+        arguments = self.keys.offsets, self.reading.dtype, site.machine, site.planned_kernels
         return describe(count, queries, keys, length, *arguments, apply=self.is_apply)
 
     def build(self, emit: Emitter) -> Labeled:

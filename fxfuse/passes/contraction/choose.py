@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -9,13 +10,15 @@ import torch
 from fxfuse.errors import MemoryBudgetError
 from fxfuse.ir.index import Axis, axes_in
 from fxfuse.ir.terms import Number
+from fxfuse.ir.values import Op
 from fxfuse.kernels.contraction.op import accumulator_for, as_run, gradient_as_run
 from fxfuse.passes.algebra.as_written import cost_as_written, fuses_onward, network_of
 from fxfuse.passes.algebra.expander import Expander
 from fxfuse.passes.algebra.product import Product
 from fxfuse.passes.contraction.schemes import Added, Contracted, LookedUp, Scheme
 from fxfuse.passes.contraction.variants import Lookup, Spread, Variants
-from fxfuse.planner.cost import Cost, loop_cost
+from fxfuse.planner.choice import Trade
+from fxfuse.planner.cost import Cost, holding, loop_cost
 from fxfuse.planner.plan import ranked_plans
 from fxfuse.planner.slicing import least_budget, slicing_for, unmet
 
@@ -49,6 +52,8 @@ class Chooser:
             other = None
         if other and self.site.options.force:
             return other
+        if other and self._raises_the_peak(other.cost, other.ops):
+            other = None
         plain = self._contracted(variants.product, output, is_whole)
         if other is None:
             return plain
@@ -67,6 +72,11 @@ class Chooser:
         for _ in range(0 if self.fuses_onward else passes):
             cost += loop_cost(self.machine, read // passes, self._bytes(axes))
         return Added(axes, cost, tuple(terms))
+
+    def _raises_the_peak(self, cost: Cost, ops: Sequence[Op]) -> bool:
+        """Most plans hold so little that the original need not be costed."""
+        may_raise = Trade(Cost(), cost, self.machine).raises_the_peak
+        return may_raise and Trade(cost_as_written(self.site, ops), cost, self.machine).raises_the_peak
 
     def _bytes(self, axes: Axes) -> int:
         return self.site.count(axes) * self.expander.dtype.itemsize
@@ -102,11 +112,19 @@ class Chooser:
             work = torch.float32  # another order may overflow
         network, axis_of = network_of(self.site, operands, output, work)
         network = replace(network, is_scaled=product.is_scaled, fuses_onward=self.fuses_onward)
-        plan = ranked_plans(network, self.machine)[0]
+        plans = ranked_plans(network, self.machine)
+        # A budget slices the fastest plan instead.
+        lean = (
+            x
+            for x in plans
+            if self.site.options.memory_budget or not self._raises_the_peak(x.cost, product.ops)
+        )
+        plan = next(lean, plans[0])
         axes = tuple(a for a in output if a in present or any(a in x.axes for x in product.divisors))
-        cost = plan.cost
+        cost, trains = plan.cost, self.site.needs_grad(self.site.value)
         if len(inverted) < len(product.divisors) and not self.fuses_onward:
-            cost += loop_cost(self.machine, self._bytes(axes), self._bytes(axes))
+            cost += loop_cost(self.machine, self._bytes(axes), self._bytes(axes)).with_gradients(trains)
+            cost += holding(self._bytes(axes) * (trains and not self.machine.fuses))
         dtype = self.expander.dtype if is_whole and not product.divisors else work
         scheme = Contracted(axes, cost, product, inverted, plan, axis_of, dtype)
         budget = self.site.options.memory_budget

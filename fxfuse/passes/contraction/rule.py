@@ -18,7 +18,8 @@ from fxfuse.passes.contraction.variants import OPENABLE, Variants, summands, var
 from fxfuse.passes.lift.arithmetic import CASTS
 from fxfuse.passes.lift.products import MATMULS
 from fxfuse.passes.lift.views import BROADCASTS, SLICES
-from fxfuse.passes.site import Proposal, Site
+from fxfuse.passes.site import Decline, Proposal, Site
+from fxfuse.planner.choice import Trade
 from fxfuse.planner.cost import Cost
 
 _ROOTS = PRODUCTS | {*SLICES, "diag"}
@@ -41,11 +42,14 @@ def contraction(site: Site) -> Proposal | None:
         return None
     before, after = cost_as_written(site, scheme.ops), scheme.cost
     # torch.compile would have given such an einsum a good order, which this must not fall behind.
+    trade = Trade(before, after, site.machine)
     is_owed = any(is_unplanned_einsum(site, op) for op in scheme.ops) and after.seconds < before.seconds
+    total = max((op for op in scheme.ops if op.name in TOTALS), key=lambda op: op.time, default=None)
     if scheme.is_view or not (is_owed or site.gains(before, after)):
         _pass_over(site, terms[0].product, before, after)
+        if trade.is_worth_telling and not scheme.is_view:
+            raise Decline(trade.why_declined(), total)
         return None
-    total = max((op for op in scheme.ops if op.name in TOTALS), key=lambda op: op.time)
     return Proposal(
         root,
         lambda emit: scheme.build(emit).to(root.dtype),
@@ -89,7 +93,10 @@ def _terms(expander: Expander, root: Element) -> tuple[Variants, ...]:
         return ()
     if not all(product.factors and product.is_usable for product in products):
         return ()
-    return variants_of(expander, products[0]), *map(Variants, products[1:])
+    variants = variants_of(expander, products[0])
+    if first and variants.nests_lookups:  # as in layers of experts, which are cheaper one by one
+        variants = variants_of(expander, expander.expanded(first, through_sums=False))
+    return variants, *map(Variants, products[1:])
 
 
 def _is_lone(variants: Variants) -> bool:

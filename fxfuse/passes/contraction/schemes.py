@@ -22,6 +22,11 @@ from fxfuse.planner.plan import Plan
 _MOST_OPERANDS_TO_SPELL = 6
 
 
+def _is_untracked(*tensors: torch.Tensor) -> bool:
+    """For a write in place, autograd would make copies of the whole result."""
+    return not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+
+
 @dataclass(frozen=True)
 class Contracted:
     """The network's operands are the factors, then the reciprocals of the divisors that are summed over."""
@@ -80,7 +85,7 @@ class Contracted:
         tensor, is_own = result.aligned(self.axes), bool(self.plan.steps) and result.axes == self.axes
         for divisor in (x for x in product.divisors if x not in self.inverted):
             by = emit.view(divisor).aligned(self.axes)
-            tensor = tensor.div_(by) if is_own else tensor / by
+            tensor = tensor.div_(by) if is_own and _is_untracked(tensor, by) else tensor / by
         return Labeled(tensor, self.axes)
 
 
@@ -115,7 +120,7 @@ class Added:
         is_own = self.terms[0].axes == self.axes and not self.terms[0].is_view
         for term in self.terms[1:]:
             part = term.build(emit).aligned(self.axes)
-            total = total.add_(part) if is_own else total + part
+            total = total.add_(part) if is_own and _is_untracked(total, part) else total + part
         return Labeled(total, self.axes)
 
 

@@ -26,6 +26,11 @@ class Variants:
     product: Product
     other: Spread | Lookup | None = None
 
+    @property
+    def nests_lookups(self) -> bool:
+        """Whether it would be computed for every pair of two tables' rows."""
+        return isinstance(self.other, Lookup) and isinstance(self.other.inner.other, Lookup)
+
 
 @dataclass(frozen=True)
 class Spread:

@@ -24,7 +24,7 @@ _WITHOUT_ATEN_TWIN = {
     "cpu", "cuda", "tensor", "as_tensor", "getattr",
 }  # fmt: skip
 _AUTOGRAD_EFFECTS = {"retain_grad", "requires_grad_", "backward", "detach_", "record_stream"}
-_PURE_MODULES = ("_operator", "torch.functional", "torch.nn.functional", "einops", "opt_einsum")
+_PURE_MODULES = ("_operator", "torch.functional", "torch.nn.functional", "einops", "einx", "opt_einsum")
 _SCALAR_MODULES = ("_operator", "math", "builtins")
 _BOOKKEEPING = ("_check", "_assert", "sym_", "_log_api", "autocast_", "clear_autocast", "set_autocast")
 _BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType)
@@ -78,7 +78,7 @@ def can_be_run_again(node: Node) -> bool:
 
 def looks_at_intermediates(node: Node) -> bool:
     """Whether its later calls depend on the shapes that its earlier ones gave."""
-    if _module_of(node).startswith("einops"):
+    if _module_of(node).startswith(("einops", "einx")):
         return name_of(node) != "einsum"
     return name_of(node).strip("_") in ("getitem", "setitem")
 

@@ -75,18 +75,23 @@ class Reader:
             element = earlier
         return element
 
+    def in_storage(self, element: Element) -> Element | None:
+        """An element of a view, as one of the tensor that owns the memory."""
+        while element.value.is_view:
+            earlier = self.define(element)
+            if not isinstance(earlier, Element):
+                return None
+            element = earlier
+        return element
+
     def _written(self, write: Op, element: Element) -> Term | None:
         """`element` is of a whole storage, of which `write` changed a part."""
         target, before = write.written[0], replace(element, time=write.time)
         if 0 in target.shape:
             return before
-        own = region = whole(target, write.time)
-        while region.value.is_view:
-            earlier = self.define(region)
-            if not isinstance(earlier, Element):
-                return None
-            region = earlier
-        inverse = None if len(write.written) > 1 else _inverse(region, element.index)
+        own = whole(target, write.time)
+        region = self.in_storage(own)
+        inverse = None if region is None or len(write.written) > 1 else _inverse(region, element.index)
         if inverse is None or not set(own.axes) <= set(inverse[1]):
             return None
         inside, values = inverse

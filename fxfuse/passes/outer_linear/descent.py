@@ -50,7 +50,7 @@ def _descend(expander: Expander, chunk: Chunk, place: int, steps: int) -> list[C
         return []
     if inner := expander.step(factor):
         return _multiplied(expander, chunk, place, inner, steps - 1)
-    found = expander.opened(factor, _ADDING | frozenset(JOINS))
+    found = expander.opened(factor, _ADDING | {*JOINS, "copy"})
     if found is None:
         return []
     chunk = replace(chunk, product=chunk.product.times(Product(ops=found[1])))

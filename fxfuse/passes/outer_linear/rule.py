@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 import torch
 
@@ -26,8 +25,9 @@ from fxfuse.passes.outer_linear.descent import chunks_of
 from fxfuse.passes.outer_linear.near_miss import obstacle
 from fxfuse.passes.site import Decline, Proposal, Site
 from fxfuse.planner.cost import Cost, loop_cost
+from fxfuse.planner.machine import Machine
 
-_ROOTS = PRODUCTS | {*SUMS, *JOINS}
+_ROOTS = PRODUCTS | {*SUMS, *JOINS, "copy"}
 _DEPTH = 10
 _LAUNCHES_PER_BLOCK, _LAUNCHES_PER_CALL = 6, 20
 # An outer product that stays in a CPU's cache is quicker as written than its bytes suggest.
@@ -54,11 +54,13 @@ def outer_linear(site: Site) -> Proposal | None:
     dtype, before = _work_dtype(expander, call, ops), cost_as_written(site, ops)
     try:
         design = _design(site, call, dtype)
+        backward = _design(site, call, dtype, backward=True) if site.needs_grad(site.value) else None
     except MemoryBudgetError:  # the planner may still meet the budget
         return None
-    after = _cost(site, design)
+    turns = _turns(call, ops)
+    after = _cost(site, design, backward, turns if before.saved_bytes else 1)
     site.sweep.considered.update(ops)
-    site.require_gain(before, after, layer)
+    site.require_gain(before.repeated(turns), after.repeated(turns), layer)
     summary = "an outer product and its linear layer" + f", in {len(chunks)} chunks," * bool(chunks[1:])
     return Proposal(
         root,
@@ -76,6 +78,8 @@ def _may_be_layer(site: Site, source: Source, depth: int, is_term: bool = False)
     if source.op is None or source.other_reader or source.name not in _ROOTS or not depth:
         return False
     inner = sources_of(site, source.op)
+    if source.name == "copy":
+        return _may_be_layer(site, inner[-1], depth - 1, is_term)
     if source.name not in MATMULS and not _broadcasts(source.op):
         return any(_may_be_layer(site, x, depth - 1, is_term or source.name in SUMS) for x in inner[:2])
     if source.name == "einsum" and len(inner) > 2:
@@ -110,6 +114,13 @@ def _is_factored_weight(call: Call, root: Element) -> bool:
     return bool(z) and axes_in(root.index)[-1] not in z and not is_parameter
 
 
+def _turns(call: Call, ops: set[Op]) -> int:
+    """Of a loop whose chunks cannot be one call. Each applies the same weight, and saves its own product."""
+    weight = call.chunks[0].operands["weight"].factors[0].value
+    layers = [op for op in weight.storage.uses() if op.name in MATMULS]
+    return max(len(layers) // max(sum(op in ops for op in layers), 1), 1)
+
+
 def _work_dtype(expander: Expander, call: Call, ops: set[Op]) -> torch.dtype:
     dtype, work = expander.dtype, expander.work_dtype(Product(ops=tuple(ops)))
     operands = [chunk.operands[name] for chunk in call.chunks for name in ("a", "b", "weight")]
@@ -125,24 +136,45 @@ def _was(expander: Expander, element: Element, dtype: torch.dtype) -> bool:
     return dtype in (element.dtype, *(cast.first.dtype for cast in casts))
 
 
-def _design(site: Site, call: Call, dtype: torch.dtype) -> Design:
+def _design(site: Site, call: Call, dtype: torch.dtype, backward: bool = False) -> Design:
     sizes = [
         sum(site.count(chunk.axes(role)) for chunk in (call.chunks if role == call.cut else call.chunks[:1]))
         for role in "nijmcez"
     ]
-    options = site.options
-    return choose_design(*Sizes(*sizes), dtype, site.machine.on_gpu, options.kernels, options.memory_budget)
+    machine = site.machine
+    return choose_design(
+        *Sizes(*sizes),
+        dtype,
+        machine.on_gpu,
+        site.planned_kernels,
+        site.options.memory_budget,
+        is_hopper=machine.family == "sm_90",
+        onednn=bool(machine.onednn_flops),
+        backward=backward,
+    )
 
 
-def _cost(site: Site, design: Design) -> Cost:
-    machine, (batch, i, j, _, c, e, z) = site.machine.with_huge_pages(), design.sizes
-    blocks = math.prod(-(size // -block) for size, block in zip(design.sizes, design.block))
-    seconds = design.cost() / machine.matmul_rate(design.work_dtype if design.widened else design.dtype)
-    seconds += machine.launch_seconds * (_LAUNCHES_PER_CALL + _LAUNCHES_PER_BLOCK * blocks)
-    if not machine.on_gpu and batch * i * j * c * e * design.dtype.itemsize < _CACHED_BYTES:
+def _cost(site: Site, forward: Design, backward: Design | None, turns: int) -> Cost:
+    """Of one call. The original would keep the products of so many turns at once."""
+    machine, (batch, i, j, _, c, e, z) = site.machine.with_huge_pages().with_faster_matmul(), forward.sizes
+    result = loop_cost(machine, 0, batch * i * j * z * forward.dtype.itemsize)
+    seconds, scratch = result.seconds + _seconds(machine, forward, 1), forward.scratch_bytes
+    if backward:
+        seconds += _seconds(machine, backward, 2 + backward.share_recomputed)
+    if not machine.on_gpu and turns * batch * i * j * c * e * forward.dtype.itemsize < _CACHED_BYTES:
         seconds *= _MARGIN_IF_CACHED
-    result = loop_cost(machine, 0, batch * i * j * z * design.dtype.itemsize)
-    if site.needs_grad(site.value):
-        seconds *= 3 + design.share_recomputed
-    scratch = design.scratch_bytes
-    return replace(result, seconds=seconds + result.seconds) + Cost(0, design.flops, scratch, scratch)
+    held = max(scratch, backward.scratch_bytes if backward else 0)
+    return Cost(seconds, forward.flops, scratch, held)
+
+
+def _seconds(machine: Machine, design: Design, times_the_forward: float) -> float:
+    batch, _, j, m, _, e, _ = design.sizes
+    blocks = math.prod(-(size // -block) for size, block in zip(design.sizes, design.block))
+    rate = machine.matmul_rate(design.work_dtype if design.widened else design.dtype)
+    packing = 2 * batch * j * m * e * design.work_dtype.itemsize / machine.bandwidth
+    busy = times_the_forward * (design.cost() / rate + packing)
+    launches = machine.launch_seconds * (
+        _LAUNCHES_PER_CALL + times_the_forward * _LAUNCHES_PER_BLOCK * blocks
+    )
+    # A card works on one block while the host launches the next.
+    return max(busy, launches) if machine.on_gpu else busy + launches

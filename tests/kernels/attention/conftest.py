@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from tests.kernels.helpers import INTERPRETS
+
 
 @pytest.fixture(params=["torch", "triton"])
 def kernels(request, poisoned_memory):
@@ -8,7 +10,7 @@ def kernels(request, poisoned_memory):
 
 
 @pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=str)
-def dtype(request, kernels, device):
-    if (request.param, kernels, device) == (torch.bfloat16, "triton", "cpu"):
+def dtype(request, kernels):
+    if (request.param, kernels) == (torch.bfloat16, "triton") and INTERPRETS:
         pytest.skip("the interpreter has no bf16 arithmetic")
     return request.param

@@ -60,6 +60,15 @@ def test_terms_of_minus_infinity_hide_keys(kernels, device):
     check_attention((*qkv, rows, columns), kernels)
 
 
+@pytest.mark.parametrize("width", [4, 64])
+@pytest.mark.parametrize("term", [-1e10, torch.finfo().min, 1e10])
+def test_huge_finite_terms(term, width, kernels, device):
+    """Some hide a part of the grid, and some swallow every score of a query."""
+    *qkv, rows, columns = normal(device, (9, 16), (3 * width, 16), (3 * width, 16), (9, 3), (9, width))
+    rows[:3, 0] = rows[3] = columns[4:6, :2] = columns[6] = term
+    check_attention((*qkv, rows, columns), kernels)
+
+
 @pytest.mark.parametrize(("batch", "queries", "height"), [(0, 4, 2), (2, 0, 2), (2, 4, 0)])
 def test_empty(batch, queries, height, kernels, device):
     terms = normal(device, (batch, queries, height), (batch, queries, 3))

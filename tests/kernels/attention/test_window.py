@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from fxfuse.internals.attention import cuda_flash
 from fxfuse.kernels.attention.design import BLOCKED, TORCH_FLASH, TRITON_FLASH
 from fxfuse.kernels.window_attention import blocked, op
-from fxfuse.kernels.window_attention.design import implementation
+from fxfuse.kernels.window_attention.design import CAUSAL_SDPA, implementation
 from fxfuse.kernels.window_attention.op import window_attention
 from fxfuse.kernels.window_attention.reference import window_attention_reference
+from fxfuse.planner.machine import fixed_machine
 from tests.kernels.attention.compare import assert_accurate, assert_same, normal
-from tests.kernels.helpers import largest_allocation, needs_gpu
+from tests.kernels.helpers import largest_allocation, needs_gpu, with_gradients
 
 
 def check(tensors, kernels, grad=None, **window):
@@ -162,20 +163,57 @@ def test_neither_pass_holds_all_scores():
         ({"padded": True}, TRITON_FLASH),
         ({"dilation": 2}, TRITON_FLASH),
         ({"right": -1}, TRITON_FLASH),
-        ({"queries": 2048}, TRITON_FLASH),
+        ({"queries": 3000}, TRITON_FLASH),
         ({"value_depth": 32}, TRITON_FLASH),
         ({"dtype": torch.float32}, TRITON_FLASH),
         ({"dtype": torch.float64}, BLOCKED),
         ({"depth": 512, "value_depth": 512}, BLOCKED),
-        ({"on_gpu": False}, BLOCKED),
+        ({"machine": fixed_machine("cpu")}, BLOCKED),
+        ({"machine": fixed_machine("sm_75")}, BLOCKED),
+        ({"machine": fixed_machine("rocm")}, TRITON_FLASH),
+        ({"left": 4095}, CAUSAL_SDPA),
+        ({"left": 9999, "dtype": torch.float32, "machine": fixed_machine("cpu")}, CAUSAL_SDPA),
+        ({"left": 4095, "kernels": "triton"}, TRITON_FLASH),
+        ({"left": 4095, "padded": True}, TRITON_FLASH),
     ],
 )
 def test_implementation(change, name):
     sizes = {"queries": 4096, "keys": 4096, "depth": 64, "value_depth": 64, "left": 2047, "right": 0}
     assert (
-        implementation(**sizes | {"dtype": torch.bfloat16, "on_gpu": True, "kernels": "auto"} | change)
+        implementation(
+            **sizes | {"dtype": torch.bfloat16, "machine": fixed_machine("sm_90"), "kernels": "auto"} | change
+        )
         == name
     )
+
+
+def test_huge_scores_stay_finite(kernels, device):
+    q, k, v = normal(device, (70, 16), (70, 16), (70, 16))
+    got = with_gradients(
+        lambda *x: window_attention(*x, 99, 99, scale=0.3, kernels=kernels), (q * 1e5, k * 1e5, v), v
+    )
+    torch.testing.assert_close(got[0], v[(q @ k.T).argmax(1)])
+    assert all(x.isfinite().all() for x in got)
+
+
+@pytest.mark.parametrize(("keys", "scale"), [(20, None), (30, -0.2), (40, 0.0)])
+def test_plain_causal_attention_runs_as_torchs_own(keys, scale, device):
+    tensors = normal(device, (2, 4, 30, 16), (2, 2, keys, 16), (2, 2, keys, 16))
+    with mock.patch.multiple(op, blocked=None, use_triton=None):
+        assert_same(
+            lambda *qkv: window_attention(*qkv, 50, 0, scale=scale),
+            lambda *qkv: window_attention_reference(*qkv, 50, 0, scale=scale),
+            tensors,
+        )
+
+
+def test_rocm_never_gets_torchs_window(monkeypatch):
+    q = mock.Mock(is_cuda=True, shape=(1, 2, 1, 64))
+    monkeypatch.setattr(torch.backends.cuda, "SDPAParams", mock.Mock())
+    monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda _: True)
+    for hip, serves in ((None, True), ("7.1", False)):
+        monkeypatch.setattr(torch.version, "hip", hip)
+        assert op.cuda_flash_serves(q, q, q) == serves
 
 
 def test_torch_flash_gets_the_window_counted_from_the_last_key(device):

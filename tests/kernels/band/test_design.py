@@ -4,39 +4,43 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from fxfuse.device.meters import peak_bytes
 from fxfuse.kernels.band import products
 from fxfuse.kernels.band.design import describe
 from fxfuse.kernels.band.edges import Edge
 from fxfuse.kernels.band.op import band_apply, band_scores
 from fxfuse.kernels.band.parts import Band
-from fxfuse.measure.meters import peak_bytes
+from fxfuse.planner.machine import fixed_machine
+
+CPU, GPU = fixed_machine("cpu"), fixed_machine("sm_90")
 
 
 @pytest.mark.parametrize(
-    "offsets, on_gpu, name",
+    "offsets, machine, name",
     [
-        (range(-64, 65), False, "skewed tiles (PyTorch)"),
-        (list(range(900, 300, -7)), True, "skewed tiles (Triton)"),
-        ([0, 1, 2, 4, 8, 16, 32, 64, 128], True, "diagonals (Triton)"),
-        ([-500, *range(64)], False, "skewed tiles and diagonals (PyTorch)"),
+        (range(-64, 65), CPU, "skewed tiles (PyTorch)"),
+        (list(range(900, 300, -7)), GPU, "skewed tiles (Triton)"),
+        ([0, 1, 2, 4, 8, 16, 32, 64, 128], GPU, "diagonals (Triton)"),
+        (range(-64, 65), fixed_machine("sm_75"), "skewed tiles (PyTorch)"),
+        ([-500, *range(64)], CPU, "skewed tiles and diagonals (PyTorch)"),
     ],
 )
-def test_design_follows_the_offsets(offsets, on_gpu, name):
-    assert describe(2, 1000, 1000, 64, offsets, torch.float32, on_gpu).name == name
+def test_design_follows_the_offsets(offsets, machine, name):
+    assert describe(2, 1000, 1000, 64, offsets, torch.float32, machine).name == name
 
 
 def test_design_counts_the_flops_that_run():
     x = torch.ones(2, 256, 16)
     with FlopCounterMode(display=False) as counter:
         products.scores(x, x, Band((-20, 1, 41), (1,)), Edge("fill", 0.0), "torch")
-    assert describe(2, 256, 256, 16, range(-20, 21), x.dtype, False).flops == counter.get_total_flops()
+    assert describe(2, 256, 256, 16, range(-20, 21), x.dtype, CPU).flops == counter.get_total_flops()
 
 
-@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize("machine", [CPU, GPU])
 @pytest.mark.parametrize("apply", [False, True])
 @pytest.mark.parametrize("length, width, wins", [(2**16, 257, True), (2**16, 3, False), (16, 33, False)])
-def test_only_a_large_wide_band_beats_a_fused_loop(on_gpu, apply, length, width, wins):
-    design = describe(1, length, length, 64, range(width), torch.float32, on_gpu, apply=apply)
+def test_only_a_large_wide_band_beats_a_fused_loop(machine, apply, length, width, wins):
+    design = describe(1, length, length, 64, range(width), torch.float32, machine, apply=apply)
     assert (design.seconds < design.fused_seconds) == wins
 
 
@@ -60,5 +64,5 @@ def test_scratch_stays_within_the_design(op, batch, length, depth, offsets):
     )
     out = op(a, b, offsets=offsets)
     peak = peak_bytes(lambda: op(a, b, offsets=offsets), a.device)
-    design = describe(batch, length, length, depth, offsets, a.dtype, False, apply=op is band_apply)
+    design = describe(batch, length, length, depth, offsets, a.dtype, CPU, apply=op is band_apply)
     assert peak - out.nbytes <= design.scratch_bytes <= 48 * 2**20

@@ -12,7 +12,7 @@ from fxfuse.kernels.band import design
 from fxfuse.kernels.band.op import band_apply, band_scores
 from fxfuse.kernels.band.reference import band_apply_reference, band_scores_reference
 from tests.accuracy import assert_as_accurate_as_eager
-from tests.kernels.helpers import each_path, needs_gpu, with_gradients
+from tests.kernels.helpers import INTERPRETS, each_path, needs_gpu, with_gradients
 
 REFERENCES = {band_scores: band_scores_reference, band_apply: band_apply_reference}
 each_op = pytest.mark.parametrize("op", REFERENCES)
@@ -179,7 +179,7 @@ def test_empty_inputs(op, kernels, sizes, offsets, device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("offsets", [range(-64, 65), [*range(-8, 8), -30, 41]], ids=["wide", "mixed"])
 def test_rounds_as_little_as_eager(op, kernels, dtype, offsets, device):
-    if (kernels, dtype, device) == ("triton", torch.bfloat16, "cpu"):
+    if (kernels, dtype) == ("triton", torch.bfloat16) and INTERPRETS:
         pytest.skip("Triton's interpreter cannot compute in bf16")
     a, b = (torch.randn_like(x) for x in operands(op, offsets, (), 64, 64, 64, dtype=dtype, device=device))
     reference = partial(REFERENCES[op], offsets=offsets)

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from fxfuse.kernels.outer_linear.design import MIB, choose_design
+from fxfuse.kernels.outer_linear.design import choose_design
+from fxfuse.planner.machine import MIB
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_sizes_beyond_one_tile(sizes, device, poisoned_memory):
 @pytest.mark.parametrize("sizes", [(1, 250, 3, 125, 3, 31, 63), (2, 128, 2, 128, 2, 16, 64)])
 @pytest.mark.parametrize(("dtype", "operands"), [(torch.float16, 5), (torch.bfloat16, 3)])
 def test_one_kernel(sizes, dtype, operands, device, designs, poisoned_memory):
-    if op.gpu_of(torch.device(device)).capability != 90:
+    if not op.gpu_of(torch.device(device)).is_hopper:
         pytest.skip("the design is chosen on sm_90 only")
     inputs = [x.detach() for x in make(sizes, dtype, device)[:operands]]
     assert_close_to(outer_linear(*inputs, kernels="triton"), outer_linear_reference(*widened(inputs)))

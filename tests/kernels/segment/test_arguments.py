@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxfuse.kernels.segment import offsets
 from fxfuse.kernels.segment.op import segment_mul, segment_mul_
@@ -78,6 +79,24 @@ def test_check_on_the_device_gives_offsets(values, are_lengths, triton, device):
     strided = torch.tensor(values, dtype=torch.int32, device=device).repeat_interleave(2)[::2]
     found = offsets.checked_on_device(strided, are_lengths, 6, triton)
     assert found.dtype == torch.int64 and found.tolist() == [0, 4, 4, 6]
+
+
+@pytest.mark.parametrize("is_capturing", [False, True])
+def test_lengths_on_the_host_are_checked_there_and_reach_the_op_on_the_device(is_capturing, monkeypatch):
+    monkeypatch.setattr(offsets, "is_capturing", lambda device: is_capturing)
+    packed, weights, calls = torch.ones(6, device="meta"), torch.ones(2, device="meta"), {}
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args, kwargs=None):
+            calls[op.name()] = args
+            return op(*args, **kwargs or {})
+
+    with Watching():
+        segment_mul(packed, weights, lengths=[2, 4])
+    assert calls["fxfuse::segment_mul"][2].is_meta
+    assert ("aten::_to_copy" in calls) != is_capturing
+    with pytest.raises(ValueError, match="sum to 7"):
+        segment_mul(packed, weights, lengths=[3, 4])
 
 
 @needs_gpu

@@ -6,7 +6,7 @@ import torch
 from fxfuse.kernels.segment import blocked, tiled
 from fxfuse.kernels.segment.op import scale_segments, segment_mul, segment_mul_
 from tests.accuracy import assert_as_accurate_as_eager
-from tests.kernels.helpers import with_gradients
+from tests.kernels.helpers import INTERPRETS, with_gradients
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 LENGTHS = [0, 3, 0, 0, 21, 1, 1, 1, 2, 11, 0]
@@ -138,7 +138,7 @@ def test_empty_tensors(shape, lengths, kernels, device):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_accuracy(dtype, kernels, device):
-    if (dtype, kernels, device) == (torch.bfloat16, "triton", "cpu"):
+    if (dtype, kernels) == (torch.bfloat16, "triton") and INTERPRETS:
         pytest.skip("the interpreter truncates to bf16")
     lengths = [70, 3, 14, 9]
     packed, seed = torch.randn(2, sum(lengths), 256, device=device).to(dtype)

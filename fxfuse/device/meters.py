@@ -15,8 +15,6 @@ from typing import Any
 
 import torch
 
-from fxfuse.render.words import counted
-
 SHORTEST_SAMPLE_SECONDS = 0.05
 Run = Callable[[], Any]
 Progress = Callable[[str], None]
@@ -27,13 +25,22 @@ def default_device() -> torch.device:
 
 
 def seconds_per_call(run: Run, device: torch.device, calls: int = 1) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize(device)
+    _synchronize(device)
     start = time.perf_counter()
     for _ in range(calls):
         run()
-    synchronize(device)
+    _synchronize(device)
     return (time.perf_counter() - start) / calls
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on the device is being recorded into a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def best_seconds(
@@ -72,13 +79,18 @@ def memory_changes(run: Run) -> list[int]:
 
 def describe_machine(device: torch.device, *other_packages: str) -> dict[str, str]:
     """The device and the versions that a measurement belongs to."""
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name()
+    name = _cpu_name() if device.type == "cpu" else _accelerator_name(device)
     packages = ("fxfuse", "torch", "triton", *other_packages)
     versions = {name: found.version for name in packages for found in metadata.distributions(name=name)}
     return {"device": name, "python": platform.python_version(), **versions}
 
 
+def _accelerator_name(device: torch.device) -> str:
+    return getattr(torch.get_device_module(device), "get_device_name", str)(device)
+
+
 def _cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    return f"{model[1] if model else platform.machine()}, {counted(torch.get_num_threads(), 'thread')}"
+    threads = torch.get_num_threads()
+    return f"{model[1] if model else platform.machine()}, {threads} thread{'s' * (threads > 1)}"

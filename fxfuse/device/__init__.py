@@ -1,0 +1,1 @@
+"""Measures calls on the device at hand, and remembers what was found there."""

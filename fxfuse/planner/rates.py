@@ -1,0 +1,130 @@
+"""Measures a device's rates on first use."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from fxfuse.device import store
+from fxfuse.device.meters import is_capturing, seconds_per_call
+from fxfuse.internals.onednn import has_onednn, onednn_packed, onednn_product
+from fxfuse.internals.switches import plain_execution
+
+_MIB = 2**20
+_CPU = torch.device("cpu")
+_ROUNDS = 5
+_LONG_ENOUGH_SECONDS = 0.03  # a slower call gets two rounds
+_OPS_PER_LAUNCH = 4  # a kernel comes with its allocation and some views
+_LOOP_FLOPS_PER_ELEMENT = 2.5  # a fused loop does as many while eager adds two cached numbers
+
+
+class Rates(NamedTuple):
+    """Per second. Matmuls are timed on elements of 2, 4 and 8 bytes."""
+
+    half_flops: float
+    single_flops: float
+    double_flops: float
+    loop_flops: float
+    bandwidth: float
+    launch_seconds: float
+
+
+_known: dict[tuple[str, torch.device, int], Any] = {}
+
+
+def measured_rates(device: torch.device) -> Rates | None:
+    """None where fixed rates must serve: for results that repeat, or with no such device to time."""
+    stored = _measured_once("rates", device, lambda: _measure(device))
+    return stored and Rates._make(stored)
+
+
+def onednn_speedup() -> float:
+    """Over `torch.mm`, in fp32. It is measured apart from the rates, since the ops need no more than this."""
+    return _measured_once("oneDNN", _CPU, _measure_onednn) or 0.0
+
+
+def forget(device: torch.device) -> None:
+    """All that is stored about the device, so that it is measured again."""
+    _known.clear()
+    store.forget(device)
+
+
+def _measured_once(name: str, device: torch.device, measure: Callable[[], Any]) -> Any:
+    if torch.are_deterministic_algorithms_enabled():
+        return None
+    key = name, device, torch.get_num_threads()
+    if key not in _known:
+        if not _is_present(device) or is_capturing(device):
+            return None
+        if (found := store.recall(device, name)) is None:
+            with plain_execution():
+                found = measure()
+            store.remember(device, name, found)
+        _known[key] = found
+    return _known[key]
+
+
+def _is_present(device: torch.device) -> bool:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return device.type in ("cpu", accelerator and accelerator.type)
+
+
+@functools.cache
+def fault_bandwidth(threads: int) -> float:
+    """How fast a large new CPU tensor gets its memory. That depends on the allocator, so it is not stored."""
+    size = 33 * _MIB
+    with plain_execution():
+        kept = torch.empty(size, dtype=torch.uint8, device=_CPU)
+        runs = {"kept": kept.zero_, "new": lambda: torch.empty_like(kept).zero_()}
+        seconds = _fastest(runs, _CPU, rounds=3)
+    extra = seconds["new"] - seconds["kept"]
+    return size / extra if extra > seconds["kept"] else math.inf
+
+
+def _measure(device: torch.device) -> Rates:
+    on_cpu = device.type == "cpu"
+    side, moved, cached = (
+        (512, 32 * _MIB, 2**16 * torch.get_num_threads()) if on_cpu else (2048, 128 * _MIB, 2**20)
+    )
+    half = torch.bfloat16 if on_cpu else torch.float16  # every GPU has fp16
+    double = torch.float32 if device.type == "mps" else torch.float64
+    ones = functools.partial(torch.ones, device=device, dtype=torch.float32)
+    halves, singles, doubles = (ones(side, side, dtype=dtype) for dtype in (half, torch.float32, double))
+    large, medium, small = ones(2, moved // 4), ones(cached), ones(1)
+    runs: dict[str, Callable[[], Any]] = {
+        "half": lambda: halves @ halves,
+        "single": lambda: singles @ singles,
+        "double": lambda: doubles @ doubles,
+        "move": lambda: large[0].copy_(large[1]),
+        "loop": lambda: [medium.add_(medium, alpha=0) for _ in range(20)],
+        "launch": lambda: [small + small for _ in range(100)],
+    }
+    seconds, flops = _fastest(runs, device, _ROUNDS), 2 * side**3
+    bandwidth, launch = 2 * moved / seconds["move"], seconds["launch"] / 100
+    # A GPU ends such a loop before the next is launched, but its arithmetic keeps step with its memory.
+    loop_flops = _LOOP_FLOPS_PER_ELEMENT * (20 * cached / seconds["loop"] if on_cpu else bandwidth)
+    matmuls = (flops / seconds[name] for name in ("half", "single", "double"))
+    return Rates._make((*matmuls, loop_flops, bandwidth, _OPS_PER_LAUNCH * launch))
+
+
+def _measure_onednn() -> float:
+    if not has_onednn():
+        return 0.0
+    x = torch.ones(512, 512, dtype=torch.float32, device=_CPU)
+    packed = onednn_packed(x, len(x))
+    seconds = _fastest({"blas": lambda: x @ x, "onednn": lambda: onednn_product(x, packed)}, _CPU, _ROUNDS)
+    return seconds["blas"] / seconds["onednn"]
+
+
+def _fastest(runs: dict[str, Callable[[], Any]], device: torch.device, rounds: int) -> dict[str, float]:
+    """The runs take turns, so that other work on the machine slows all alike."""
+    best = dict.fromkeys(runs, math.inf)
+    for turn in range(rounds):
+        for name, run in runs.items():
+            if turn < 2 or best[name] < _LONG_ENOUGH_SECONDS:
+                best[name] = min(best[name], seconds_per_call(run, device), seconds_per_call(run, device))
+    return best

@@ -1,0 +1,23 @@
+"""Bytes, FLOPs and seconds as people read them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+def in_bytes(count: float) -> str:
+    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB", "PiB"))
+
+
+def in_flops(count: float) -> str:
+    return _scaled(count, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"))
+
+
+def in_seconds(seconds: float) -> str:
+    return _scaled(seconds * 1e6, 1000, ("us", "ms", "s"))
+
+
+def _scaled(count: float, base: int, units: Sequence[str]) -> str:
+    if count >= base and len(units) > 1:
+        return _scaled(count / base, base, units[1:])
+    return f"{count:.3g} {units[0]}" if count < 100 else f"{count:.0f} {units[0]}"
