@@ -21,7 +21,7 @@ import fxfuse
 from benchmarks.results import FOLDER
 from fxfuse.device.meters import best_seconds, default_device, describe_machine, peak_bytes
 from fxfuse.errors import MemoryBudgetError
-from fxfuse.kernels.contraction.op import sliced_contraction
+from fxfuse.kernels.contraction.op import sliced_contraction, slicing_machine
 from fxfuse.kernels.contraction.steps import run_plan
 from fxfuse.planner.machine import machine_for
 from fxfuse.planner.network import Network
@@ -81,7 +81,7 @@ def slicings(seed: int, device: torch.device) -> Iterator[dict[str, Any]]:
         if scratch < LEAST_SCRATCH_TO_SLICE or plan.cost.seconds * _speed(device) > 15 * MOST_SECONDS:
             continue
         try:
-            slicing_for(network, machine_for(device), budget)
+            slicing_for(network, slicing_machine(device), budget)
         except MemoryBudgetError:
             continue
         operands = operands_for(network, device)

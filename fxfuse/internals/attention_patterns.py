@@ -72,13 +72,11 @@ def _is_sdpa(match: Any) -> bool:
     given, matched = match.kwargs, set(match.nodes)
     forward = _ancestors(match.output_nodes()[0], matched)
     products = sorted(node for node in forward if node.target is aten.bmm.default)
-    numbers = [given[name] for name in _SCALES if name in given]
-    if len(products) != 2 or not all(isinstance(x, (int, float)) and x > 0 for x in numbers):
+    scale, dropout = next((given[name] for name in _SCALES if name in given), 1), given.get("dropout_p", 0)
+    if len(products) != 2 or not all(isinstance(x, (int, float)) for x in (scale, dropout)):
         return False
-    if "dropout_p" in given:
-        if not (isinstance(given["dropout_p"], float) and 0 <= given["dropout_p"] < 1):
-            return False
-        numbers.append(1 / (1 - given["dropout_p"]))
+    if scale <= 0 or not 0 <= dropout < 1:
+        return False
     queries, keys, values = (_ancestors(x, matched) for x in (*products[0].args, products[1].args[1]))
     permutes = [
         sorted(x for x in each if x.target is aten.permute.default) for each in (queries, keys, values)
@@ -94,12 +92,17 @@ def _is_sdpa(match: Any) -> bool:
     masks = [given[name] for name in ("attn_mask", "attention_mask") if name in given]
     if not all(isinstance(_fake(x), Tensor) and _fake(x).dtype == q.dtype for x in masks):
         return False  # the replacement would round it, or read it as booleans
+    if given.keys().isdisjoint(_SCALES) and isinstance(q.shape[-1], int):
+        scale = math.sqrt(q.shape[-1])  # in torch 2.11 some patterns take any divisor for SDPA's default
+    logits = _ancestors(next((node for node in forward if node.target is aten.amax.default), None), matched)
     return _fake(match.output_nodes()[0]).dtype == q.dtype and all(
-        _is_as_assumed(node, scores, q.dtype, numbers) for node in forward
+        _is_as_assumed(node, scores, q.dtype, scale if node in logits else 1 / (1 - dropout))
+        for node in forward
     )
 
 
-def _is_as_assumed(node: Node, scores: Sequence[Any], dtype: torch.dtype, numbers: list[float]) -> bool:
+def _is_as_assumed(node: Node, scores: Sequence[Any], dtype: torch.dtype, number: float) -> bool:
+    """`number` is the one that it may multiply or divide by."""
     result, batches = _fake(node), (scores[:-2], (math.prod(scores[:-2]),))
     if result.dtype not in (dtype, torch.promote_types(dtype, torch.float32), torch.bool):
         return False
@@ -112,7 +115,7 @@ def _is_as_assumed(node: Node, scores: Sequence[Any], dtype: torch.dtype, number
     if node.target in _REDUCTIONS:
         return _dims(node) == [result.ndim - 1]
     if node.target in _SCALINGS and not isinstance(factor := node.args[1], Node):
-        return isinstance(factor, (int, float)) and any(math.isclose(factor, x) for x in numbers)
+        return isinstance(factor, (int, float)) and math.isclose(factor, number)
     if node.target in (aten.add.Tensor, aten.rand.default):  # neither broadcasts the scores, or is shared
         return _same(result.shape[-2:], scores[-2:])
     return node.target in (*_SCALINGS, *_WITHOUT_AXES)

@@ -31,11 +31,7 @@ def diagnose(device: torch.device, dtype: torch.dtype | None, rounds: int, progr
     """It replaces all that was stored about the device."""
     rates.forget(device)
     found, obstacle = rates.measured_rates(device), triton_obstacle(device)
-    if found is None:
-        raise ValueError(
-            "torch.use_deterministic_algorithms is on, so nothing can be timed as it usually runs"
-        )
-    figures = found._asdict()
+    figures = found._asdict() if found else {}  # none on a card whose memory is full
     if device.type == "cpu":
         figures["onednn_speedup"] = rates.onednn_speedup()
     dtypes = [dtype] if dtype else [torch.float32] if obstacle else TRITON_DTYPES
@@ -70,22 +66,18 @@ def every_kernel(dtype: torch.dtype, device: torch.device) -> Iterator[Trial]:
 
 def _check(trial: Trial, device: torch.device, obstacle: str | None, rounds: int) -> KernelCheck:
     check = KernelCheck(trial.kernel, dtype_name(trial.dtype), "not run", obstacle)
-    if obstacle is None:
-        verdict = hold_trial(trial, device)
-        check = replace(check, status="failed" if verdict.problem else "ok", **vars(verdict))
     is_simulated = obstacle is None and not dispatch.is_card(device)
-    scale = _GPU_SCALE if device.type != "cpu" else 1 if is_simulated else _CPU_SCALE
-    paths = ["torch", *["triton"] * (check.status == "ok" and not is_simulated)]
     try:
+        if obstacle is None:
+            verdict = hold_trial(trial, device)
+            check = replace(check, status="failed" if verdict.problem else "ok", **vars(verdict))
+        scale = _GPU_SCALE if device.type != "cpu" else 1 if is_simulated else _CPU_SCALE
+        paths = ["torch", *["triton"] * (check.status == "ok" and not is_simulated)]
         with on_trial():
             run = trial.prepare(Draw(trial.dtype, device), scale)
             runs = {path: functools.partial(run, path) for path in paths}
             seconds = best_seconds(runs, device, rounds, progress=lambda _: None)
-    except Exception as error:  # the other kernels are still worth reporting
-        check.status, check.problem = (
-            "failed",
-            check.problem or f"at full size, {type(error).__name__}: {error}",
-        )
-    else:
-        check.triton_seconds, check.torch_seconds = seconds.get("triton"), seconds["torch"]
-    return check
+    except Exception as error:  # a fault may have left the card unusable, and the report must still be made
+        known = check.problem if check.status == "failed" else None
+        return replace(check, status="failed", problem=known or f"{type(error).__name__}: {error}")
+    return replace(check, triton_seconds=seconds.get("triton"), torch_seconds=seconds["torch"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +38,7 @@ _known: dict[tuple[str, torch.device, int], Any] = {}
 
 
 def measured_rates(device: torch.device) -> Rates | None:
-    """None where fixed rates must serve: for results that repeat, or with no such device to time."""
+    """None where fixed rates must serve: for results that repeat, or where the device cannot be timed now."""
     stored = _measured_once("rates", device, lambda: _measure(device))
     return stored and Rates._make(stored)
 
@@ -56,21 +57,22 @@ def forget(device: torch.device) -> None:
 def _measured_once(name: str, device: torch.device, measure: Callable[[], Any]) -> Any:
     if torch.are_deterministic_algorithms_enabled():
         return None
+    name += f" {torch.backends.cuda.matmul.fp32_precision}" * (device.type == "cuda")
     key = name, device, torch.get_num_threads()
-    if key not in _known:
-        if not _is_present(device) or is_capturing(device):
-            return None
-        if (found := store.recall(device, name)) is None:
-            with plain_execution():
+    if key not in _known and _is_present(device) and not is_capturing(device):
+        with suppress(torch.OutOfMemoryError), plain_execution():
+            if (found := store.recall(device, name)) is None:
                 found = measure()
-            store.remember(device, name, found)
-        _known[key] = found
-    return _known[key]
+                store.remember(device, name, found)
+            _known[key] = found
+    return _known.get(key)
 
 
 def _is_present(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return True
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return device.type in ("cpu", accelerator and accelerator.type)
+    return accelerator is not None and accelerator.type == device.type
 
 
 @functools.cache
@@ -85,36 +87,42 @@ def fault_bandwidth(threads: int) -> float:
     return size / extra if extra > seconds["kept"] else math.inf
 
 
+def _cpu_side() -> int:
+    """Of a matrix that gives each thread enough to do."""
+    return 512 if torch.get_num_threads() <= 8 else 1024
+
+
 def _measure(device: torch.device) -> Rates:
     on_cpu = device.type == "cpu"
     side, moved, cached = (
-        (512, 32 * _MIB, 2**16 * torch.get_num_threads()) if on_cpu else (2048, 128 * _MIB, 2**20)
+        (_cpu_side(), 32 * _MIB, 2**16 * torch.get_num_threads()) if on_cpu else (2048, 128 * _MIB, 2**20)
     )
     half = torch.bfloat16 if on_cpu else torch.float16  # every GPU has fp16
     double = torch.float32 if device.type == "mps" else torch.float64
     ones = functools.partial(torch.ones, device=device, dtype=torch.float32)
-    halves, singles, doubles = (ones(side, side, dtype=dtype) for dtype in (half, torch.float32, double))
+    singles, doubles = ones(side, side), ones(side, side, dtype=double)
+    halves = ones(side, side // 4 if on_cpu else side, dtype=half)  # a CPU may have no instructions for it
     large, medium, small = ones(2, moved // 4), ones(cached), ones(1)
     runs: dict[str, Callable[[], Any]] = {
-        "half": lambda: halves @ halves,
+        "half": lambda: halves @ halves.mT,
         "single": lambda: singles @ singles,
         "double": lambda: doubles @ doubles,
         "move": lambda: large[0].copy_(large[1]),
         "loop": lambda: [medium.add_(medium, alpha=0) for _ in range(20)],
         "launch": lambda: [small + small for _ in range(100)],
     }
-    seconds, flops = _fastest(runs, device, _ROUNDS), 2 * side**3
+    seconds = _fastest(runs, device, _ROUNDS)
     bandwidth, launch = 2 * moved / seconds["move"], seconds["launch"] / 100
     # A GPU ends such a loop before the next is launched, but its arithmetic keeps step with its memory.
     loop_flops = _LOOP_FLOPS_PER_ELEMENT * (20 * cached / seconds["loop"] if on_cpu else bandwidth)
-    matmuls = (flops / seconds[name] for name in ("half", "single", "double"))
+    matmuls = (2 * side * x.numel() / seconds[name] for name, x in zip(runs, (halves, singles, doubles)))
     return Rates._make((*matmuls, loop_flops, bandwidth, _OPS_PER_LAUNCH * launch))
 
 
 def _measure_onednn() -> float:
     if not has_onednn():
         return 0.0
-    x = torch.ones(512, 512, dtype=torch.float32, device=_CPU)
+    x = torch.ones(_cpu_side(), _cpu_side(), dtype=torch.float32, device=_CPU)
     packed = onednn_packed(x, len(x))
     seconds = _fastest({"blas": lambda: x @ x, "onednn": lambda: onednn_product(x, packed)}, _CPU, _ROUNDS)
     return seconds["blas"] / seconds["onednn"]

@@ -20,16 +20,20 @@ def diagnosis_text(diagnosis: Diagnosis, machine: Mapping[str, str]) -> Text:
     checks, rates = diagnosis.kernels, diagnosis.rates
     counts = ", ".join(f"{count} {status}" for status, count in Counter(x.status for x in checks).items())
     reasons = dict.fromkeys(f"not run: {x.problem}" for x in checks if x.status == "not run")
-    onednn = f" (oneDNN: {rates['onednn_speedup']:.2f}x that)" if rates.get("onednn_speedup") else ""
     notes = [
         *reasons,
         "error: the largest difference from PyTorch, relative to its largest value",
-        f"fp32 matmul {in_flops(rates['single_flops'])}/s{onednn}, memory {in_bytes(rates['bandwidth'])}/s",
+        *([_rates_in_words(rates)] if "bandwidth" in rates else []),
         machine_in_words(machine),
     ]
     lines = table(1, [HEADINGS, *map(_row, checks)], ("bold", "", "bold", "", "", "", "", "yellow"))
     noted = (Text(f"  {printable(note)}", "dim") for note in notes)
     return Text("\n").join([Text(f"fxfuse doctor: {counts}", "bold"), Text(), *lines, Text(), *noted])
+
+
+def _rates_in_words(rates: Mapping[str, float]) -> str:
+    onednn = f" (oneDNN: {rates['onednn_speedup']:.2f}x that)" if rates.get("onednn_speedup") else ""
+    return f"fp32 matmul {in_flops(rates['single_flops'])}/s{onednn}, memory {in_bytes(rates['bandwidth'])}/s"
 
 
 def _row(check: KernelCheck) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fxfuse.kernels.contraction.steps import arranged, run_plan
 from fxfuse.kernels.registry import custom_op
-from fxfuse.planner.machine import machine_for
+from fxfuse.planner.machine import Machine, family_of, fixed_machine
 from fxfuse.planner.network import Labels, Network
 from fxfuse.planner.plan import Plan
 from fxfuse.planner.slicing import slicing_for
@@ -24,6 +24,11 @@ def sliced_contraction(
     """The result in `dtype`. Blocks are chosen at run time, so the network's sizes do not count."""
     labels = [label for own in (*network.operands, network.output) for label in own]
     return torch.ops.fxfuse.contract(list(operands), labels, network.dtype, dtype, budget)
+
+
+def slicing_machine(device: torch.device, target: str | None = None) -> Machine:
+    """At fixed rates, so that a budget which one machine can meet holds on the next."""
+    return fixed_machine(target or family_of(device))
 
 
 def accumulator_for(dtype: torch.dtype) -> torch.dtype:
@@ -68,7 +73,7 @@ def _contract(
     )
     if 0 in network.sizes:
         return out.zero_()
-    plan = slicing_for(network, machine_for(out.device), budget).plan
+    plan = slicing_for(network, slicing_machine(out.device), budget).plan
     summed = tuple(label for label in range(len(network.sizes)) if label not in network.output)
     for place in _blocks(network, plan, network.output):
         target = out[tuple(place.values())]

@@ -11,7 +11,7 @@ from fxfuse.errors import MemoryBudgetError
 from fxfuse.ir.index import Axis, axes_in
 from fxfuse.ir.terms import Number
 from fxfuse.ir.values import Op
-from fxfuse.kernels.contraction.op import accumulator_for, as_run, gradient_as_run
+from fxfuse.kernels.contraction.op import accumulator_for, as_run, gradient_as_run, slicing_machine
 from fxfuse.passes.algebra.as_written import cost_as_written, fuses_onward, network_of
 from fxfuse.passes.algebra.expander import Expander
 from fxfuse.passes.algebra.product import Product
@@ -136,7 +136,10 @@ class Chooser:
         return scheme if fits else self._sliced(scheme, budget)
 
     def _sliced(self, scheme: Contracted, budget: int) -> Contracted:
-        network, machine = scheme.plan.network, self.site.machine
+        network, machine = (
+            scheme.plan.network,
+            slicing_machine(self.site.value.fake.device, self.site.options.target),
+        )
         network = replace(network, operands=(*network.operands, *[()] * network.is_scaled))
         networks = [as_run(network), *(gradient_as_run(network, place) for place in sorted(network.trained))]
         least = max(least_budget(each, machine) for each in networks)

@@ -95,8 +95,9 @@ def test_rows_wider_than_a_tile(weights_shape, kernels, device, small_blocks):
 
 def test_one_huge_segment_among_tiny_ones(kernels, device, small_blocks):
     lengths = [1, 0, 2] * 30 + [700] + [0, 1] * 40
-    packed, weights = torch.randn(sum(lengths), device=device), torch.randn(len(lengths), device=device)
-    assert_matches_eager(packed, weights, lengths, kernels)
+    # Whole numbers add up exactly, in whichever order a card sums them.
+    packed, seed = torch.randint(-99, 99, (2, sum(lengths)), device=device).float()
+    assert_matches_eager(packed, torch.randn(len(lengths), device=device), lengths, kernels, seed=seed)
 
 
 @pytest.mark.parametrize("seed", [lambda x: x[:1, :1].expand_as(x), lambda x: x.T.contiguous().T])
