@@ -131,6 +131,12 @@ def test_a_gather_that_inductor_fuses_is_left_alone(layer):
     assert not experts(layer, trains=False).rewrites
 
 
+def test_a_fused_gather_is_costed_by_its_indices_and_not_its_rows():
+    tensors = (*meta((512, 256), (2, 256, 256)), *meta((512,), dtype=torch.long))
+    (rewrite,) = fxfuse.explain(by_sum, tensors, force=True).rewrites
+    assert rewrite.flops_before == 2 * 512 * 256 * 256 + 512
+
+
 def test_in_training_each_gathered_weight_is_looked_up_on_its_own():
     rewrites = experts(by_einsum, trains=True).rewrites
     assert [x.implementation.count("lookup") for x in rewrites] == [1, 1, 1]

@@ -17,6 +17,7 @@ from fxfuse.ir.values import Op, Storage, Value
 from fxfuse.passes.algebra.product import product_of
 from fxfuse.passes.algebra.sources import TOTALS
 from fxfuse.passes.lift.arithmetic import SCALINGS
+from fxfuse.passes.lift.assembly import GATHERS
 from fxfuse.passes.lift.facts import Facts
 from fxfuse.passes.lift.products import MATMULS, REDUCTIONS
 from fxfuse.passes.lift.step import RULES, Step
@@ -146,10 +147,15 @@ def _bytes(site: Site, value: Value) -> int:
     return _count(site, value) * value.dtype.itemsize
 
 
+def _steps(site: Site, op: Op) -> int:
+    if op.name in GATHERS:  # each index is worked out once, however long the row that it picks
+        return sum(_count(site, indices) for indices in op.reads[1:])
+    return _count(site, op.first if op.name in REDUCTIONS else op.result)
+
+
 def _loop_cost(site: Site, op: Op, reads: list[Value], is_stored: bool) -> Cost:
-    steps = _count(site, op.first if op.name in REDUCTIONS else op.result)
     read = sum(_bytes(site, value) for value in reads)
-    cost = loop_cost(site.machine, read, _bytes(site, op.result) * is_stored, steps)
+    cost = loop_cost(site.machine, read, _bytes(site, op.result) * is_stored, _steps(site, op))
     if not is_stored:
         cost = replace(cost, seconds=cost.seconds - site.machine.launch_seconds)
     return cost.with_gradients(sum(map(site.needs_grad, op.reads)))
