@@ -17,6 +17,7 @@ from fxfuse.kernels.segment.offsets import copy_to_numpy
 CPU_BLOCK_ELEMENTS = 2**19  # scratch of this size is reused from the heap, and stays in cache
 GPU_BLOCK_ELEMENTS = 2**22
 LONG_SEGMENT_WEIGHTS = 2**11  # gathering this many weights costs about as much as one more call
+WIDE_ROW = 128  # with this many elements to a weight, gathering costs less than a call for each segment
 _SAME_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -35,13 +36,17 @@ def scale(packed: Tensor, weights: Tensor, offsets: Tensor, divide: bool, out: T
     operation = torch.div if divide else torch.mul
     # Operands of another dtype than the result's are cast into scratch of their own size.
     is_cast = not packed.dtype == weights.dtype == out.dtype
-    if offsets.is_cpu and not is_cast and _are_mostly_long(packed, weights):
-        lengths = offsets.diff().tolist()
-        sources = packed.split_with_sizes(lengths)
-        targets = sources if out is packed else out.split_with_sizes(lengths)
-        for source, weight, target in zip(sources, weights.unbind(), targets):
-            operation(source, weight, out=target)
-        return
+    if offsets.is_cpu and not is_cast:
+        if _has_wide_rows(packed, weights):
+            operation(packed, _take(weights, Run(slice(0, len(weights)), np.diff(offsets.numpy()))), out=out)
+            return
+        if _are_mostly_long(packed, weights):
+            lengths = offsets.diff().tolist()
+            sources = packed.split_with_sizes(lengths)
+            targets = sources if out is packed else out.split_with_sizes(lengths)
+            for source, weight, target in zip(sources, weights.unbind(), targets):
+                operation(source, weight, out=target)
+            return
     scratch_per_row = _per_row(packed if is_cast else weights)
     for rows, segments in _pieces(offsets, len(packed), _per_row(weights), scratch_per_row):
         source = packed[rows]
@@ -71,6 +76,11 @@ def scale_and_sum(
             sums.squeeze(_unit_axes(sums)).index_add_(0, _ids(segments), by_row.squeeze(_unit_axes(sums)))
         else:
             sums.index_put_((_ids(segments),), by_row, accumulate=True)
+
+
+def _has_wide_rows(packed: Tensor, weights: Tensor) -> bool:
+    fits = len(packed) * _per_row(weights) <= CPU_BLOCK_ELEMENTS
+    return fits and _per_row(packed) >= WIDE_ROW * _per_row(weights)
 
 
 def _are_mostly_long(packed: Tensor, weights: Tensor) -> bool:

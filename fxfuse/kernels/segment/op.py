@@ -54,7 +54,7 @@ def segment_mul_(
     dim: int = 0,
     kernels: str = "auto",
 ) -> Tensor:
-    """`segment_mul` in place; returns `packed`. It needs no scratch unless autograd records the call."""
+    """`segment_mul` in place; returns `packed`. It makes no copy unless autograd records the call."""
     return scale_segments(
         packed, weights, lengths=lengths, offsets=offsets, dim=dim, kernels=kernels, in_place=True
     )

@@ -51,6 +51,8 @@ LAYOUTS = {
     "flat": (lambda new: new(N), [S], 0),
     "odd rows": (lambda new: new(N, 7), [S], 0),
     "aligned rows": (lambda new: new(N, 2, 16), [S], 0),
+    "wide rows": (lambda new: new(N, blocked.WIDE_ROW), [S], 0),
+    "wide columns": (lambda new: new(blocked.WIDE_ROW, N), [S], 1),
     "a row of weights": (lambda new: new(N, 5), [S, 5], 0),
     "shared along one axis": (lambda new: new(N, 2, 3), [S, 1, 3], 0),
     "shared along the last axis": (lambda new: new(N, 2, 3), [S, 2, 1], 0),
