@@ -150,3 +150,12 @@ def test_a_loop_that_gives_no_whole_vectors_is_costed_as_slow():
 
     narrow = Network(((0, 1), (0, 1, 2)), (0, 2), (4096 * 16, 64, 4), torch.float32)
     assert ranked_plans(narrow, CPU)[0].cost.seconds > 3 * seconds((0, 1, 2), (0, 2))
+
+
+@pytest.mark.parametrize(("batch", "kinds"), [(1, []), (4, ["rel_pos"])])
+def test_a_sum_is_not_costed_as_a_product_in_training(batch, kinds):
+    def biased(scores, rows, columns):
+        return (scores.unflatten(-1, (48, 48)) + rows[..., None] + columns[..., None, :]).flatten(-2)
+
+    tensors = meta((2, batch, 1024, 48 * 48), *[(2, batch, 1024, 48)] * 2, trains=True)
+    assert [x.kind for x in fxfuse.explain(biased, tensors, target="cpu").rewrites] == kinds

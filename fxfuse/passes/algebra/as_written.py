@@ -158,7 +158,13 @@ def _loop_cost(site: Site, op: Op, reads: list[Value], is_stored: bool) -> Cost:
     cost = loop_cost(site.machine, read, _bytes(site, op.result) * is_stored, _steps(site, op))
     if not is_stored:
         cost = replace(cost, seconds=cost.seconds - site.machine.launch_seconds)
-    return cost.with_gradients(sum(map(site.needs_grad, op.reads)))
+    trained = [value for value in op.reads if site.needs_grad(value)]
+    if op.name not in ("add", "sub"):
+        return cost.with_gradients(len(trained))
+    # A sum hands its gradient on as it is. Only an operand that was broadcast needs a pass over it.
+    if is_stored and any(_count(site, value) < _count(site, op.result) for value in trained):
+        cost += loop_cost(site.machine, _bytes(site, op.result), 0)
+    return cost
 
 
 def _network_of_call(site: Site, op: Op) -> Network | None:

@@ -134,5 +134,6 @@ def _cost(site: Site, root: Element, in_place: bool) -> Cost:
     size = site.count(root.axes) * root.dtype.itemsize
     fresh = 0 if in_place else size
     moving = loop_cost(site.machine.with_huge_pages(), 2 * size - fresh, fresh, 2 * site.count(root.axes))
-    summing = loop_cost(site.machine, size, 0).seconds * site.needs_grad(site.value)
+    passes = 1 if site.machine.runs_triton else 2  # PyTorch sums the rows and the columns apart
+    summing = loop_cost(site.machine, passes * size, 0).seconds * site.needs_grad(site.value)
     return replace(moving, seconds=moving.seconds + summing + _CALLS * site.machine.launch_seconds)
