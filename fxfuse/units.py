@@ -1,8 +1,14 @@
-"""Bytes, FLOPs and seconds as people read them."""
+"""Counts, bytes, FLOPs and seconds as people read them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+
+MIB = 2**20
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def in_bytes(count: float) -> str:

@@ -29,7 +29,8 @@ from fxfuse.render.dot import draw_dot
 from fxfuse.render.measurements import measurements_text
 from fxfuse.render.svg import draw_svg
 from fxfuse.render.text import graphs_code, graphs_text, report_text
-from fxfuse.render.words import counted, dtype_name, place
+from fxfuse.render.words import dtype_name, place
+from fxfuse.units import counted
 
 DUMP_FORMATS: dict[str, Callable[[Analysis], Text | str]] = {
     "text": lambda analysis: (

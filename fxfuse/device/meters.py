@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+from fxfuse.units import counted
+
 SHORTEST_SAMPLE_SECONDS = 0.05
 Run = Callable[[], Any]
 Progress = Callable[[str], None]
@@ -92,5 +94,4 @@ def _accelerator_name(device: torch.device) -> str:
 def _cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    threads = torch.get_num_threads()
-    return f"{model[1] if model else platform.machine()}, {threads} thread{'s' * (threads > 1)}"
+    return f"{model[1] if model else platform.machine()}, {counted(torch.get_num_threads(), 'thread')}"

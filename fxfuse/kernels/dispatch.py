@@ -69,6 +69,8 @@ def use_triton(
     return needed is None or is_cleared(needed, like.device, kernels)
 
 
-def plans_triton(dtype: torch.dtype, on_gpu: bool, kernels: str, obstacle: str | None = None) -> bool:
+def plans_triton(dtype: torch.dtype, runs_triton: bool, kernels: str, obstacle: str | None = None) -> bool:
     """What `use_triton` says of a supported card, known before there is a tensor."""
-    return kernels == "triton" or (kernels == "auto" and on_gpu and dtype in TRITON_DTYPES and not obstacle)
+    return kernels == "triton" or (
+        kernels == "auto" and runs_triton and dtype in TRITON_DTYPES and not obstacle
+    )

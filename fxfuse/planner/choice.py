@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fxfuse.planner.cost import Cost
-from fxfuse.planner.machine import CPU_BLOCK_BYTES, MIB, Machine
-from fxfuse.units import in_bytes, in_seconds
+from fxfuse.planner.machine import CPU_BLOCK_BYTES, Machine
+from fxfuse.units import MIB, in_bytes, in_seconds
 
 _LEAST_GAIN, _LEAST_GAIN_SECONDS = 0.2, 20e-6  # a smaller one is within the model's error
 _WORTH_SAVING_AT_NO_COST = 32 * MIB

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from fxfuse.planner import rates
+from fxfuse.units import MIB
 
-MIB = 2**20
 # A CPU's block should stay in cache. A GPU's is large: one that fits L2 takes less time than its launches.
 CPU_BLOCK_BYTES, GPU_BLOCK_BYTES = 40 * MIB, 240 * MIB
 _HUGE_PAGE_FAULTS = 0.3  # of the time that small pages take

@@ -14,8 +14,8 @@ from fxfuse.device import store
 from fxfuse.device.meters import is_capturing, seconds_per_call
 from fxfuse.internals.onednn import has_onednn, onednn_packed, onednn_product
 from fxfuse.internals.switches import plain_execution
+from fxfuse.units import MIB
 
-_MIB = 2**20
 _CPU = torch.device("cpu")
 _ROUNDS = 5
 _LONG_ENOUGH_SECONDS = 0.03  # a slower call gets two rounds
@@ -78,7 +78,7 @@ def _is_present(device: torch.device) -> bool:
 @functools.cache
 def fault_bandwidth(threads: int) -> float:
     """How fast a large new CPU tensor gets its memory. That depends on the allocator, so it is not stored."""
-    size = 33 * _MIB
+    size = 33 * MIB
     with plain_execution():
         kept = torch.empty(size, dtype=torch.uint8, device=_CPU)
         runs = {"kept": kept.zero_, "new": lambda: torch.empty_like(kept).zero_()}
@@ -95,7 +95,7 @@ def _cpu_side() -> int:
 def _measure(device: torch.device) -> Rates:
     on_cpu = device.type == "cpu"
     side, moved, cached = (
-        (_cpu_side(), 32 * _MIB, 2**16 * torch.get_num_threads()) if on_cpu else (2048, 128 * _MIB, 2**20)
+        (_cpu_side(), 32 * MIB, 2**16 * torch.get_num_threads()) if on_cpu else (2048, 128 * MIB, 2**20)
     )
     half = torch.bfloat16 if on_cpu else torch.float16  # every GPU has fp16
     double = torch.float32 if device.type == "mps" else torch.float64

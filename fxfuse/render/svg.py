@@ -7,8 +7,8 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from fxfuse.records import Analysis
 from fxfuse.render.rows import Column, Row, columns
-from fxfuse.render.words import counted, file_and_line, place, printable, tensor_type, times
-from fxfuse.units import in_bytes
+from fxfuse.render.words import file_and_line, place, printable, tensor_type, times
+from fxfuse.units import counted, in_bytes
 
 COLUMN_WIDTH, GUTTER, BAR_WIDTH, MARGIN = 540, 46, 400, 16
 HEADER_HEIGHT, ROW_HEIGHT, FOOTER_HEIGHT = 68, 40, 52

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.text import Text
 
 from fxfuse.records import Analysis, GraphBreak, Listing, Step
-from fxfuse.render.words import counted, file_and_line, place, printable, tensor_type, times
-from fxfuse.units import in_bytes, in_flops
+from fxfuse.render.words import file_and_line, place, printable, tensor_type, times
+from fxfuse.units import counted, in_bytes, in_flops
 
 UNKNOWN_PLACE = "(the graph has no source lines)"
 

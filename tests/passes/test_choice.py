@@ -9,9 +9,10 @@ import fxfuse
 from fxfuse.device.meters import peak_bytes
 from fxfuse.planner.choice import Trade
 from fxfuse.planner.cost import Cost
-from fxfuse.planner.machine import MIB, fixed_machine
+from fxfuse.planner.machine import fixed_machine
 from fxfuse.planner.network import Network
 from fxfuse.planner.plan import ranked_plans
+from fxfuse.units import MIB
 
 CPU = fixed_machine("cpu")
 

@@ -12,7 +12,8 @@ from fxfuse.kernels.band.arguments import offset_runs
 from fxfuse.kernels.band.cost import Work, cpu_seconds, gpu_seconds
 from fxfuse.kernels.band.parts import Band, split_band
 from fxfuse.kernels.dispatch import plans_triton
-from fxfuse.planner.machine import MIB, Machine
+from fxfuse.planner.machine import Machine
+from fxfuse.units import MIB
 
 CPU_STEP_BYTES = 6 * MIB  # what one step works on should stay in cache
 GPU_STEP_BYTES = 32 * MIB  # and on a GPU should outlast its launches

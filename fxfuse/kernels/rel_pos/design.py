@@ -15,19 +15,21 @@ def grid_obstacle(width: int) -> str | None:
     return f"a grid of {width} columns is wider than {WIDEST_GRID}" if width > WIDEST_GRID else None
 
 
-def bias_implementation(width: int, dtype: torch.dtype, on_gpu: bool, kernels: str) -> str:
+def bias_implementation(width: int, dtype: torch.dtype, runs_triton: bool, kernels: str) -> str:
     """The name of what `rel_pos_bias` runs on a grid of `width` columns."""
     return (
         "one pass (Triton)"
-        if plans_triton(dtype, on_gpu, kernels, grid_obstacle(width))
+        if plans_triton(dtype, runs_triton, kernels, grid_obstacle(width))
         else "blocks of rows"
     )
 
 
 def attention_implementation(
-    depth: int, value_depth: int, dtype: torch.dtype, on_gpu: bool, kernels: str
+    depth: int, value_depth: int, dtype: torch.dtype, runs_triton: bool, kernels: str
 ) -> str:
     """The name of what `rel_pos_attention` runs."""
     return (
-        TRITON_FLASH if plans_triton(dtype, on_gpu, kernels, head_obstacle(depth, value_depth)) else BLOCKED
+        TRITON_FLASH
+        if plans_triton(dtype, runs_triton, kernels, head_obstacle(depth, value_depth))
+        else BLOCKED
     )

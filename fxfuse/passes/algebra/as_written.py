@@ -106,9 +106,7 @@ class _Memory:
         self.sizes: dict[Storage, int] = {}
         self.unstored: dict[Storage, set[Storage]] = {}  # with what is read in their place
         self.saved: set[Storage] = set()
-        self._spans: dict[
-            Storage, tuple[int, int]
-        ] = {}  # from the op that writes it to the last that reads it
+        self._spans: dict[Storage, tuple[int, int]] = {}  # from its write to its last read
         self._inner_bytes: dict[int, int] = {}  # by the time of the op that holds them
 
     def _behind(self, op: Op) -> set[Storage]:

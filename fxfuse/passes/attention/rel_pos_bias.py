@@ -66,7 +66,7 @@ def biased_scores(site: Site) -> Proposal | None:
         return emit.ungrouped(biased, whole_groups)
 
     design = bias_implementation(
-        site.count(grid.columns), root.dtype, site.machine.on_gpu, site.planned_kernels
+        site.count(grid.columns), root.dtype, site.machine.runs_triton, site.planned_kernels
     )
     return Proposal(root, build, grid.describe(site), design + ", in place" * in_place, before, after)
 

@@ -70,7 +70,7 @@ def rel_pos(site: Site) -> Proposal | None:
         return operands.result(emit, result)
 
     depths = site.count(operands.depth), site.count(operands.value_depth)
-    design = attention_implementation(*depths, dtype, site.machine.on_gpu, site.planned_kernels)
+    design = attention_implementation(*depths, dtype, site.machine.runs_triton, site.planned_kernels)
     summary = f"attention with {grid.describe(site)}"
     return Proposal(attention.root, build, summary, design, before, after, attention.op)
 

@@ -136,10 +136,8 @@ class Chooser:
         return scheme if fits else self._sliced(scheme, budget)
 
     def _sliced(self, scheme: Contracted, budget: int) -> Contracted:
-        network, machine = (
-            scheme.plan.network,
-            slicing_machine(self.site.value.fake.device, self.site.options.target),
-        )
+        network = scheme.plan.network
+        machine = slicing_machine(self.site.value.fake.device, self.site.options.target)
         network = replace(network, operands=(*network.operands, *[()] * network.is_scaled))
         networks = [as_run(network), *(gradient_as_run(network, place) for place in sorted(network.trained))]
         least = max(least_budget(each, machine) for each in networks)

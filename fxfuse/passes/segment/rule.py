@@ -175,7 +175,7 @@ def _proposal(
     def build(emit: Emitter) -> Labeled:
         return match.emit(emit, kernels, in_place).to(root.dtype)
 
-    is_triton = plans_triton(match.dtype, site.machine.on_gpu, site.planned_kernels)
+    is_triton = plans_triton(match.dtype, site.machine.runs_triton, site.planned_kernels)
     summary = f"{spelling} as one segment_mul{'_' * in_place}"
     implementation = "Triton" if is_triton else "PyTorch, by segment"
     return Proposal(root, build, summary, implementation, before, after, op, writes=tuple(writes))

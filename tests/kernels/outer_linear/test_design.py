@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fxfuse.kernels.outer_linear.design import choose_design
-from fxfuse.planner.machine import MIB
+from fxfuse.units import MIB
 
 
 @pytest.mark.parametrize(

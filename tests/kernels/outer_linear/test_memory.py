@@ -4,7 +4,7 @@ import torch
 from fxfuse.device.meters import peak_bytes
 from fxfuse.errors import MemoryBudgetError
 from fxfuse.kernels.outer_linear.op import outer_linear
-from fxfuse.planner.machine import MIB
+from fxfuse.units import MIB
 from tests.kernels.helpers import each_path
 from tests.kernels.outer_linear.cases import (
     DEEP,

@@ -6,7 +6,7 @@ import torch
 from torch.autograd import forward_ad
 
 from fxfuse.kernels.outer_linear.op import outer_linear
-from fxfuse.planner.machine import MIB
+from fxfuse.units import MIB
 from tests.kernels.helpers import each_path
 from tests.kernels.outer_linear.cases import (
     DEEP,
