@@ -182,3 +182,13 @@ def test_no_position_off_the_ends_is_divided_by(weight_of):
         return scores.tril(1).triu(-2) @ y
 
     assert rewritten_like_eager(function, *pair()).kinds == ["band"]
+
+
+@pytest.mark.parametrize("is_learned", [False, True])
+def test_an_overflow_off_the_ends_reaches_no_gradient(is_learned):
+    def gaussian(x, y, v, width):
+        squared = (x * x).sum(-1)[:, None] + (y * y).sum(-1) - 2 * (x @ y.T)
+        return torch.exp(-squared / (width if is_learned else 0.005)).tril(3).triu(-3) @ v
+
+    rewritten = rewritten_like_eager(gaussian, *0.03 * randn(3, 24, 3), torch.tensor(0.005))
+    assert "band" in rewritten.kinds

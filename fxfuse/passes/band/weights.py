@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fxfuse.ir.conditions import Condition, negation
+from fxfuse.ir.conditions import TRUE, Condition, negation
 from fxfuse.ir.terms import Choice, Element, Number, Position, Term, Total
 from fxfuse.ir.values import Value
 from fxfuse.passes.band.calls import call_of
@@ -58,7 +58,17 @@ class Weights:
                 return plan
             del self.values[known[0] :], self.inner[known[1] :]
         self.values.append(element.value)
-        return lambda grid: grid.element(element, unsure)
+        return self._shielded(element.value, lambda grid: grid.element(element, unsure))
+
+    def _shielded(self, value: Value, plan: Plan) -> Plan:
+        """No gradient comes back from off the ends, where an overflow would turn its zero into NaN."""
+        site = self.site
+        may_train = site.needs_grad(value) or (site.mode.grad and not site.sweep.is_guarded)
+        if self.needed == TRUE or not may_train or not value.dtype.is_floating_point:
+            return plan
+        return lambda grid: combined(
+            lambda x, needed: torch.where(needed, x, x.detach()), [plan(grid), grid.condition(self.needed)]
+        )
 
     def _opened(self, element: Element, given: tuple[Condition, ...], depth: int) -> Plan | None:
         term = self.reader.define(element)
@@ -113,4 +123,4 @@ class Weights:
             if not is_product or not (found := Matcher(self.site).match(reading, element, is_apply=False)):
                 return None
             self.inner.append(code := replace(found, build=cache(found.build)))
-        return lambda grid: code.build(grid.emit)
+        return self._shielded(element.value, lambda grid: code.build(grid.emit))
