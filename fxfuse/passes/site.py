@@ -113,6 +113,10 @@ class Site:
         sources = [value, *(read for write in value.storage.writes for read in write.reads)]
         return self.mode.grad and any(source.fake.requires_grad for source in sources)
 
+    def may_train(self, value: Value) -> bool:
+        """In the example or in any later call."""
+        return self.needs_grad(value) or (self.mode.grad and not self.sweep.is_guarded)
+
     def is_current(self, element: Element) -> bool:
         """Whether new code can read the element with no copy taken beforehand."""
         now = self.flow.times[self.node].start

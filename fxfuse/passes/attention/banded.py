@@ -19,7 +19,7 @@ from fxfuse.passes.attention.cost import as_written, count_scores, softmax_cost
 from fxfuse.passes.attention.endings import Attention
 from fxfuse.passes.attention.operands import Axes, Operands, require_views
 from fxfuse.passes.attention.scores import Bias, reader_of_weights
-from fxfuse.passes.attention.window import Window, may_train
+from fxfuse.passes.attention.window import Window
 from fxfuse.passes.edit.editor import Build
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
@@ -68,7 +68,7 @@ def _problem(site: Site, attention: Attention, window: Window, biases: list[Bias
         return "the window is open at one end"
     if biases and any(level.offset != -math.inf for level in window.hidden):
         return "the bias may outweigh a finite mask"
-    if window.blind not in (None, "zero", "mean") and may_train(site):
+    if window.blind not in (None, "zero", "mean") and site.may_train(site.value):
         return "a query with no visible key would send gradients to every key"
     return None
 

@@ -126,7 +126,7 @@ def _blind_rule(site: Site, attention: Attention, hidden: tuple[Level, ...], zer
     if attention.is_sdpa and gives_nan:
         return "zero"
     if zeroes_hidden or (attention.clears_nan and gives_nan):
-        if Level(-math.inf, True) in hidden and may_train(site):
+        if Level(-math.inf, True) in hidden and site.may_train(site.value):
             raise NoBand("a query with no visible key would give zeros, but NaN gradients")
         return "zero"
     if len(hidden) != 1:
@@ -136,15 +136,11 @@ def _blind_rule(site: Site, attention: Attention, hidden: tuple[Level, ...], zer
         raise NoBand(
             "a query with no visible key would attend to all keys, as fp16's minimum leaves scores apart"
         )
-    if attention.is_sdpa and (may_train(site) or not site.value.fake.is_cpu):
+    if attention.is_sdpa and (site.may_train(site.value) or not site.value.fake.is_cpu):
         raise NoBand(
             "SDPA's kernels differ on a query with no visible key under a finite mask: use a boolean mask"
         )
     return "additive_" * is_added + ("nan" if offset == -math.inf else "mean")
-
-
-def may_train(site: Site) -> bool:
-    return site.mode.grad and (site.needs_grad(site.value) or not site.sweep.is_guarded)
 
 
 def _truth(emit: Emitter, condition: Condition, device: torch.device) -> Labeled:

@@ -23,7 +23,7 @@ from fxfuse.passes.attention.scores import (
     scores_and_biases,
     with_scalings,
 )
-from fxfuse.passes.attention.window import Window, has_positions, may_train, window_of
+from fxfuse.passes.attention.window import Window, has_positions, window_of
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.site import Decline, Proposal, Site, describe
@@ -133,6 +133,8 @@ def _fused(site: Site, attention: Attention, operands: Operands, window: Window)
     )
     # It must be causal for all sizes. SDPA has no second derivative, so eager lowering trains with the op.
     is_causal = window.band.first is None and window.band.last == 0
-    calls_sdpa = design == CAUSAL_SDPA and is_causal and (site.machine.fuses or not may_train(site))
+    calls_sdpa = (
+        design == CAUSAL_SDPA and is_causal and (site.machine.fuses or not site.may_train(site.value))
+    )
     summary = f"attention to {window.describe(site)}"
     return Proposal(attention.root, build, summary, design, before, after, attention.op)

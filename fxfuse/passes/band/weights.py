@@ -62,9 +62,7 @@ class Weights:
 
     def _shielded(self, value: Value, plan: Plan) -> Plan:
         """No gradient comes back from off the ends, where an overflow would turn its zero into NaN."""
-        site = self.site
-        may_train = site.needs_grad(value) or (site.mode.grad and not site.sweep.is_guarded)
-        if self.needed == TRUE or not may_train or not value.dtype.is_floating_point:
+        if self.needed == TRUE or not self.site.may_train(value) or not value.dtype.is_floating_point:
             return plan
         return lambda grid: combined(
             lambda x, needed: torch.where(needed, x, x.detach()), [plan(grid), grid.condition(self.needed)]
