@@ -48,25 +48,29 @@ def trace(
     options: Options,
     for_torch: CompileOptions,
     last_pass: str | None = None,
+    check_result: Callable[[Any], None] = lambda _: None,
 ) -> Report:
     """A model of one graph never runs. One with graph breaks must, to reach the code after them.
 
     Its small graphs run for real, which keeps fake tensors out of the model's caches. Its large ones run
-    on fake tensors, unless their values turn out to be needed and the inputs have any.
+    on fake tensors, unless their values turn out to be needed and the inputs have any. `check_result` is
+    given what the model returns, if it runs.
     """
     has_values = not any(isinstance(x, FakeTensor) or _is_meta(x) for x in tree_leaves((args, kwargs)))
     tracer = _Tracer(options, for_torch, last_pass, LARGEST_REAL_TENSOR)
+    result = None
     try:
-        tracer.run(model, args, kwargs)
+        result = tracer.run(model, args, kwargs)
     except Exception as error:
         if has_values and tracer.has_faked and not isinstance(error, MemoryBudgetError):
             tracer = _Tracer(options, for_torch, last_pass, math.inf)
-            tracer.run(model, args, kwargs)
+            result = tracer.run(model, args, kwargs)
         elif isinstance(error, NEEDS_VALUES):
             stack = traceback.extract_tb(error.__traceback__)
             tracer.report.stopped_at = describe_break(stack, "it needs the values of a tensor")
         else:
             raise
+    check_result(result)
     return tracer.report
 
 
@@ -81,7 +85,7 @@ class _Tracer:
     report: Report = field(default_factory=Report)
     fake_mode: FakeTensorMode = field(default_factory=lambda: FakeTensorMode(allow_non_fake_inputs=True))
 
-    def run(self, model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def run(self, model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling():
                 snapshot.save_values()
@@ -104,9 +108,9 @@ class _Tracer:
                 )
             args, kwargs = self.with_fakes_for_meta(snapshot, (args, kwargs))
             try:
-                compiled(model, *args, **kwargs)
+                return compiled(model, *args, **kwargs)
             except _SeenEnough:
-                return
+                return None
 
     def with_fakes_for_meta(self, snapshot: Snapshot, inputs: Any) -> Any:
         """A meta tensor cannot meet a real one, but a fake on its device can. The modules get theirs too."""
@@ -129,7 +133,7 @@ class _Tracer:
         largest = max((step.bytes for step in after.steps if step.role != "input"), default=0)
 
         def run_graph(*inputs: Any) -> Any:
-            if not self.report.graph_breaks:
+            if inputs and not self.report.graph_breaks:  # a graph that reads nothing may build a model
                 raise _SeenEnough
             mode = fake_mode_of(inputs)
             if mode is None and largest <= self.largest_real_tensor:

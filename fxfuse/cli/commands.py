@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fxfuse.capture.snapshot import Snapshot
 from fxfuse.capture.trace import trace
 from fxfuse.cli.inputs import make_inputs
-from fxfuse.cli.models import Example, load_example
+from fxfuse.cli.models import Example, load_example, refuse_factory
 from fxfuse.cli.output import tell
 from fxfuse.device.meters import describe_machine
 from fxfuse.internals.fakes import tensors_in, tree_map_only
@@ -51,7 +51,7 @@ def dump(flags: Namespace) -> Text | str:
     if flags.backward:
         args, kwargs = with_gradients((args, kwargs))
     with torch.set_grad_enabled(flags.backward):
-        report = trace(example.model, args, kwargs, options, for_torch, flags.after)
+        report = trace(example.model, args, kwargs, options, for_torch, flags.after, refuse_factory)
     if stop := report.stopped_at:
         where = place(stop.file, stop.line)
         tell(f"stopped at {where}, which needs the values of a tensor; --run goes on with real tensors")
@@ -71,6 +71,7 @@ def bench(flags: Namespace) -> Text | str:
         parameters=_parameters(example.model),
         rounds=flags.rounds,
         progress=tell,
+        check_result=refuse_factory,
     )
     machine = describe_machine(flags.device)
     if flags.format == "json":
@@ -107,7 +108,7 @@ def _parameters(model: Any) -> list[Tensor]:
 def _prepare(flags: Namespace, model_device: torch.device | None, input_device: torch.device) -> Example:
     """The model and its inputs, cast and moved as the flags ask."""
     torch.manual_seed(0)
-    example = load_example(flags.model)
+    example = load_example(flags.model, bool(flags.input))
     if flags.input:
         args, kwargs = make_inputs(flags.input, input_device)
         if example.is_exported:

@@ -10,11 +10,11 @@ import itertools
 import os
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from zipfile import BadZipFile
 
 import torch
 from torch import nn
@@ -43,7 +43,7 @@ def split_reference(reference: str) -> tuple[str, str]:
     return where.removesuffix(":"), name.removesuffix("()")
 
 
-def load_example(reference: str) -> Example:
+def load_example(reference: str, has_inputs: bool) -> Example:
     where, name = split_reference(reference)
     is_exported = where.lower().endswith(".pt2")
     if is_exported and not name:
@@ -53,7 +53,7 @@ def load_example(reference: str) -> Example:
     if "(" in name:
         raise ValueError(f"{name!r} is a call: name a function that builds the model with no arguments")
     found = _attribute(_import(where), where, name)
-    example = _as_example(found() if _is_factory(found) else found)
+    example = _built(found, has_inputs) if _is_factory(found) else _as_example(found)
     check_model(example.model)
     example.model = unoptimized(example.model)
     return example
@@ -69,12 +69,14 @@ def _existing_file(name: str) -> Path:
 def _load_exported(path: Path) -> Example:
     try:
         program = torch.export.load(path)
-    except (RuntimeError, BadZipFile) as error:
+        module = program.module()
+    except Exception as error:  # each damaged part fails in its own way
         raise ValueError(
-            f"{path.name!r} was not written by torch.export.save, or this version of torch cannot read it"
+            f"{path.name!r} was not written by torch.export.save, is damaged, "
+            "or needs another version of torch"
         ) from error
     args, kwargs = program.example_inputs or ((), {})
-    return Example(program.module(), args, kwargs, is_exported=True)
+    return Example(module, args, kwargs, is_exported=True)
 
 
 def _import(where: str) -> ModuleType:
@@ -130,6 +132,29 @@ def _is_factory(found: Any) -> bool:
             ) from None
         return False
     return True
+
+
+def _built(factory: Callable[..., Any], has_inputs: bool) -> Example:
+    """`f(*xs)` and `f(x=None)` may only look like factories, which shows when they build no model."""
+    parameters = inspect.signature(factory).parameters.values()
+    are_open = (x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD) or x.default is None for x in parameters)
+    if not (has_inputs and any(are_open)) or isinstance(factory, type):
+        return _as_example(factory())
+    with suppress(Exception):
+        example = _as_example(factory())
+        if callable(example.model):
+            return example
+    return Example(factory)
+
+
+def refuse_factory(result: Any) -> None:
+    """`result` is what the model returned. A factory that needs arguments passes for a model until then."""
+    first = result[0] if isinstance(result, (tuple, list)) and result else result
+    if isinstance(first, nn.Module) or inspect.isroutine(first):
+        raise ValueError(
+            "the function returns a model, so it is a factory, and a factory must need no arguments: "
+            "name a function that calls it"
+        )
 
 
 def _as_example(built: Any) -> Example:

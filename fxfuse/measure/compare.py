@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,13 +37,14 @@ def compare(
     parameters: Iterable[Tensor] = (),
     rounds: int = 5,
     progress: Progress = lambda _: None,
+    check_result: Callable[[Any], None] = lambda _: None,
 ) -> list[Measurement]:
     """With `backward`, a call also finds the gradients of the floating-point inputs and of `parameters`.
 
     Errors are against an earlier call of the first contender that fits in memory. So its own error is
     zero unless it draws random numbers.
     """
-    step = Step(args, kwargs or {}, list(parameters), backward)
+    step = Step(args, kwargs or {}, list(parameters), backward, check_result)
     measurements = {name: Measurement(name) for name in contenders}
     runs = {}
     reference = None

@@ -18,17 +18,24 @@ class Step:
     """One call, forward or forward and backward, that any contender can make."""
 
     def __init__(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], parameters: list[Tensor], backward: bool
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        parameters: list[Tensor],
+        backward: bool,
+        check_result: Callable[[Any], None] = lambda _: None,
     ) -> None:
         self.args = with_gradients(args) if backward else args
         self.kwargs = with_gradients(kwargs) if backward else kwargs
         self.leaves = [x for x in tensors_in((self.args, self.kwargs, parameters)) if x.requires_grad]
-        self.backward = backward
+        self.backward, self.check_result = backward, check_result
         self.output_gradients: list[Tensor] = []
 
     def __call__(self, contender: Contender) -> list[Tensor]:
         with torch.set_grad_enabled(self.backward):
-            outputs = tensors_in(contender(*self.args, **self.kwargs))
+            result = contender(*self.args, **self.kwargs)
+        self.check_result(result)
+        outputs = tensors_in(result)
         return [*outputs, *self.gradients(outputs)] if self.backward else outputs
 
     def gradients(self, outputs: list[Tensor]) -> Sequence[Tensor]:

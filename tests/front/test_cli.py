@@ -4,6 +4,7 @@ import io
 import json
 import os
 import sys
+import zipfile
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -58,6 +59,22 @@ def on_meta():
 
 def leaving():
     raise SystemExit("no checkpoint")
+
+def starred(*inputs):
+    return instance(*inputs)
+
+def optional(a=None, b=None):
+    return instance(a, b)
+
+def starred_factory(*args, **kwargs):
+    return Outer(*args, **kwargs)
+
+def configured(config):
+    return Outer()
+
+def closing_over(config):
+    weight = torch.randn(4, 4)
+    return lambda x: x @ weight
 """
 SMALL = ["--input", "fp32[5,6,4]"] * 2
 HUGE = ["--input", "bf16[1,100000,128,32]"] * 2
@@ -103,6 +120,9 @@ def test_dump_shows_a_gpu_plan_at_a_size_that_would_not_fit(run):
         ["my_model.py:with_keywords", "--backward"],
         ["my_model.py::tokenized"],
         ["my_model.py:on_meta"],
+        ["my_model.py:starred", *SMALL],
+        ["my_model.py:optional", *SMALL],
+        ["my_model.py:starred_factory", *SMALL],
         ["my_model.py:instance", "--input", "b=fp32[5,6,4]", "--input", "a=fp32[5,6,4]"],
     ],
 )
@@ -223,6 +243,8 @@ def test_plain_values_and_scalar_tensors_as_inputs():
         (["~no_such_user/model.py:build"], "no file '~no_such_user/model.py'"),
         (["utf16.py:build"], "UTF-8"),
         (["weights.pt2"], "not written by torch.export.save"),
+        (["my_model.py:configured", *SMALL[:2]], "a factory must need no arguments"),
+        (["my_model.py:closing_over", *SMALL[:2]], "a factory must need no arguments"),
         (["weights.pt2:model"], "file.pt2"),
         (["my_model.py:leaving"], "no checkpoint"),
         (["my_model.py:on_meta", "--run"], "meta device"),
@@ -263,6 +285,21 @@ def test_a_mistake_gives_one_line_that_names_the_cause(capsys, words, cause):
     assert line.startswith("fxfuse: error: ") and cause in line
     assert captured.out == "" and not Path("plan.txt").exists()
     assert Path("my_model.py").read_text() == MODEL_FILE
+
+
+def test_bench_refuses_a_factory_that_needs_arguments(capsys):
+    assert main(["bench", "my_model.py:configured", *SMALL[:2]]) == 1
+    assert "a factory must need no arguments" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("part", ["model.json", "weights_config.json", "model.pt"])
+def test_a_damaged_program_is_named(capsys, part):
+    torch.export.save(torch.export.export(Outer(), outer_inputs()), "good.pt2")
+    with zipfile.ZipFile("good.pt2") as good, zipfile.ZipFile("bad.pt2", "w") as bad:
+        for name in good.namelist():
+            bad.writestr(name, b"{oops" if name.endswith(part) else good.read(name))
+    assert main(["dump", "bad.pt2"]) == 1
+    assert "'bad.pt2'" in capsys.readouterr().err
 
 
 def test_bench_measures_a_training_step_three_ways(run, monkeypatch):
