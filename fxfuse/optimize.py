@@ -74,6 +74,9 @@ def _optimize_module(module: nn.Module, options: dict[str, Any]) -> nn.Module:
     def reduce(self: nn.Module, protocol: int) -> Any:
         return functools.partial(optimize, **options), (eager(self),)
 
+    def shallow_copy(self: nn.Module) -> nn.Module:
+        return optimize(copy.copy(eager(self)), **options)
+
     def deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
         return optimize(copy.deepcopy(eager(self), memo), **options)
 
@@ -81,6 +84,7 @@ def _optimize_module(module: nn.Module, options: dict[str, Any]) -> nn.Module:
     namespace = {
         "forward": _OverPatched(patched, options) if patched else _compile(forward, base.forward, options),
         "__reduce_ex__": reduce,
+        "__copy__": shallow_copy,
         "__deepcopy__": deepcopy,
         **IGNORING_MODULE_COMPILE,
         "__slots__": (_ORIGINAL,),

@@ -84,6 +84,13 @@ def test_a_copy_is_optimised_and_independent(clone, compiled_graphs):
     assert copied.out.weight.data_ptr() != model.out.weight.data_ptr()
 
 
+def test_a_shallow_copy_shares_the_weights_but_not_the_mode(compiled_graphs):
+    fast = optimize(Outer())
+    copied = copy.copy(fast).eval()
+    copied(*outer_inputs())
+    assert fast.training and copied.out.weight is fast.out.weight and compiled_graphs == [FUSED]
+
+
 def test_a_slice_of_an_optimised_sequential_can_be_copied():
     layers = optimize(nn.Sequential(nn.Tanh(), nn.ReLU()))[:1]
     assert_close(copy.deepcopy(layers)(-torch.ones(2)), -torch.ones(2).tanh())
