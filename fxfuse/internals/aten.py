@@ -135,6 +135,11 @@ def is_operator(target: Any) -> bool:
     return isinstance(target, (OpOverload, OpOverloadPacket))
 
 
+def is_pure_pointwise(target: Any) -> bool:
+    tags = getattr(target, "tags", ())
+    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+
+
 def is_higher_order(target: Any) -> bool:
     return isinstance(target, HigherOrderOperator)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 import sympy
@@ -59,20 +60,12 @@ class Driver:
                     driver = Driver(body, self._recordings.fake_mode, mode, self._is_guarded)
                     yield from (driver, *driver.bodies())
 
-    def run(self, kind: str, rule: Rule, options: Options) -> Findings:
-        """If it raises, the graph is as it was."""
-        for_inductor = self._is_guarded and options.lower == "inductor"
-        editor, findings = Editor(self.flow, self._recordings, self.symbols, for_inductor), Findings()
-        sweep = Sweep(editor, self.symbols, options, self._is_guarded, set())
+    @contextmanager
+    def editing(self, for_inductor: bool = False) -> Iterator[Editor]:
+        """If the block raises, the graph is as it was."""
+        editor = Editor(self.flow, self._recordings, self.symbols, for_inductor)
         try:
-            for node in reversed(self.module.graph.nodes):
-                if (
-                    node in self.flow.times
-                    and editor.liveness.is_needed(node)
-                    and (site := Site.at(sweep, node))
-                ):
-                    self._try(kind, rule, site, findings)
-                editor.settle(node)
+            yield editor
         except BaseException:
             editor.undo()
             raise
@@ -82,6 +75,19 @@ class Driver:
             self._drop_needless(editor.copies)
             self.module.graph.lint()
             self.module.recompile()
+
+    def run(self, kind: str, rule: Rule, options: Options) -> Findings:
+        findings = Findings()
+        with self.editing(self._is_guarded and options.lower == "inductor") as editor:
+            sweep = Sweep(editor, self.symbols, options, self._is_guarded, set())
+            for node in reversed(self.module.graph.nodes):
+                if (
+                    node in self.flow.times
+                    and editor.liveness.is_needed(node)
+                    and (site := Site.at(sweep, node))
+                ):
+                    self._try(kind, rule, site, findings)
+                editor.settle(node)
         return Findings(findings.rewrites[::-1], list(dict.fromkeys(reversed(findings.declined))))
 
     def _try(self, kind: str, rule: Rule, site: Site, findings: Findings) -> None:

@@ -23,6 +23,7 @@ from fxfuse.passes.contraction.rule import contraction
 from fxfuse.passes.driver import Driver
 from fxfuse.passes.edit.tidy import tidy_views
 from fxfuse.passes.outer_linear.rule import outer_linear
+from fxfuse.passes.segment.lone_row import allow_lone_rows
 from fxfuse.passes.segment.rule import segment
 from fxfuse.passes.shape_prop import EfficientShapeProp, fake_of
 from fxfuse.passes.site import Rule
@@ -50,6 +51,8 @@ def run_passes(
     with _contained("shape_prop"):
         EfficientShapeProp(gm).reuse()
         drivers = drivers_for(gm, is_guarded=True)
+        for driver in drivers:
+            allow_lone_rows(driver)
     return run_rules(gm, drivers, options, after_pass)
 
 

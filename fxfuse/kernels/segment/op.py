@@ -83,6 +83,11 @@ def scale_segments(
             )
         values, weights, offsets, dim = _unnested(packed, weights, dim)
     bounds = _bounds(lengths, offsets)
+    if bounds.is_meta and not values.is_meta:
+        name = "offsets" if lengths is None else "lengths"
+        raise ValueError(
+            f"segment_mul: {name} on the meta device hold no values, but packed is on {values.device}"
+        )
     weights = _aligned(weights, values, dim, bounds.shape[0] - (lengths is None))
     are_lengths = lengths is not None
     if bounds.is_cpu and not values.is_cpu:

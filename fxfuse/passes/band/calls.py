@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse.internals.aten import call_again
+from fxfuse.internals.aten import call_again, is_pure_pointwise
 from fxfuse.internals.symbols import expression_of
 from fxfuse.ir.terms import Element, Number, Pointwise, Term
 from fxfuse.ir.values import Op, Value
@@ -62,7 +62,7 @@ def cast_to(dtype: torch.dtype) -> Call:
 
 
 def is_pointwise(op: Op) -> bool:
-    return torch.Tag.pointwise in getattr(op.target, "tags", ()) and bool(op.name) and len(op.results) == 1
+    return is_pure_pointwise(op.target) and bool(op.name) and len(op.results) == 1
 
 
 def call_of(reader: Reader, term: Term) -> Call | None:
@@ -73,7 +73,7 @@ def call_of(reader: Reader, term: Term) -> Call | None:
     op = producer(term.value, term.time) if isinstance(term, Element) else None
     if not (op and isinstance(term, Element) and is_pointwise(op) and reader.may_look_through(op, term)):
         return None
-    if op.written or term.value.is_view or torch.Tag.nondeterministic_seeded in op.target.tags:
+    if op.written or term.value.is_view:
         return None
     reader.passed.add(op)
     step = Step(op, term.value, term.index, op.time, reader.facts)

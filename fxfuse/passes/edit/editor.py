@@ -109,6 +109,15 @@ class Editor:
             self._old_arguments.setdefault(user, (user.args, user.kwargs))
             user.replace_input_with(old, new)
 
+    def set_argument(self, node: Node, name: str, place: int, new: Node) -> None:
+        """`place` is the argument's position, unless the node gives it by name."""
+        self._old_arguments.setdefault(node, (node.args, node.kwargs))
+        del self._recordings[node]  # it may have had the old tensor as two arguments
+        if name in node.kwargs:
+            node.update_kwarg(name, new)
+        else:
+            node.update_arg(place, new)
+
     def settle(self, node: Node) -> None:
         """Marks the node live or dead. Readers of a dead tensor's metadata get an empty stand-in."""
         liveness = self.liveness

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from fxfuse.ir.conditions import FALSE, Condition, all_of, in_range, is_zero
@@ -20,6 +20,20 @@ __all__ = ["Reader", "arithmetic", "assembly", "products", "views"]  # importing
 def producer(value: Value, time: int) -> Op | None:
     """The op that `Reader.define` would look through: a view's own op, or else the last to write."""
     return value.op if value.is_view else value.storage.last_write(time) or value.op
+
+
+def values_behind(
+    value: Value, time: int, passes: Callable[[Value, Op], bool]
+) -> Iterator[tuple[Value, Op | None]]:
+    """The value and what it is made from through the ops that pass, each once and with its producer."""
+    pending, seen = [(value, time)], set()
+    while pending:
+        value, time = pending.pop()
+        if (value, op := producer(value, time)) not in seen:
+            seen.add((value, op))
+            yield value, op
+            if op and passes(value, op):
+                pending += [(read, time if value.is_view else op.time) for read in op.reads]
 
 
 def whole(value: Value, time: int) -> Element:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fxfuse.internals.aten import call_again
+from fxfuse.internals.aten import call_again, is_pure_pointwise
 from fxfuse.ir.index import Index, axes_in, radix_axes, unflatten
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element, Gathered, Joined
@@ -29,7 +29,7 @@ _DEPTH = 24
 _SAFE_ON_INTEGERS = ("add", "sub", "mul", "neg", "abs", "clamp", "clamp_min", "clamp_max")
 
 
-def _repeats_by_lengths(op: Op) -> bool:
+def repeats_by_lengths(op: Op) -> bool:
     return op.name == "repeat_interleave" and isinstance(op["repeats"], Value)
 
 
@@ -39,10 +39,8 @@ def _maps_elements(op: Op) -> bool:
         return False
     if op.name in CASTS:
         return op.first.fake.device == op.result.fake.device
-    tags = op.target.tags
-    is_pure = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
     is_safe = op.result.dtype.is_floating_point or op.name in _SAFE_ON_INTEGERS
-    return is_pure and is_safe and len(op.results) == 1 and not op.first.dtype.is_complex
+    return is_pure_pointwise(op.target) and is_safe and len(op.results) == 1 and not op.first.dtype.is_complex
 
 
 def may_be_repeated(value: Value, time: int, depth: int = _DEPTH) -> bool:
@@ -50,7 +48,7 @@ def may_be_repeated(value: Value, time: int, depth: int = _DEPTH) -> bool:
     op = producer(value, time)
     if op is None or not depth:
         return False
-    if _repeats_by_lengths(op):
+    if repeats_by_lengths(op):
         return True
     if op.name in JOINS:
         return op.name != "stack" and all(x.op and x.op.name in BROADCASTS for x in op.reads)
@@ -65,7 +63,7 @@ def repeated_segments(site: Site, element: Element) -> Segments | None:
     op = producer(element.value, element.time)
     if op is None or op.written or not reader.may_look_through(op, element):
         return None
-    if _repeats_by_lengths(op):
+    if repeats_by_lengths(op):
         reader.passed.add(op)
         return _interleaved(site, op, element)
     if _maps_elements(op):
@@ -167,7 +165,7 @@ def _mapped(site: Site, op: Op, inner: Segments) -> Segments:
                 used = emit.ungrouped(inner.lengths(emit).to(tensor.device) != 0, [axes_in([inner.segment])])
                 tensor = tensor.where(used.aligned(labeled.axes), tensor.detach())
             tensor = tensor.to(torch.promote_types(tensor.dtype, dtype))  # autocast may have widened it
-            tensor = call_again(op.target, {**op.args, "self": tensor})
+            tensor = call_again(op.target, {**op.args, next(iter(op.args)): tensor})
         return labeled._replace(tensor=_rounded(tensor, dtype, site.mode.grad))
 
     return replace(

@@ -183,3 +183,20 @@ def test_jagged_in_place_is_differentiable(device):
 def test_jagged_takes_no_lengths(device):
     with pytest.raises(TypeError, match="its own offsets"):
         segment_mul(jagged(device), torch.ones(3, device=device), lengths=[3, 0, 2])
+
+
+@pytest.mark.parametrize("name", ["lengths", "offsets"])
+@pytest.mark.parametrize("op", [segment_mul, segment_mul_])
+def test_bounds_without_values_are_refused(op, name):
+    bounds = torch.empty(3 + (name == "offsets"), dtype=torch.int64, device="meta")
+    with pytest.raises(ValueError, match=f"{name} on the meta device"):
+        op(torch.ones(9, 4), torch.ones(3), **{name: bounds})
+
+
+@pytest.mark.parametrize("lazily", [torch.conj, lambda x: x.conj().imag])
+def test_a_conjugated_or_negated_view_is_scaled_in_place(lazily):
+    memory, weights = torch.randn(9, 4, dtype=torch.cfloat), lazily(torch.randn(3, dtype=torch.cfloat))
+    want, lengths = memory.clone(), torch.tensor([2, 0, 7])
+    lazily(want).mul_(weights.repeat_interleave(lengths)[:, None])
+    segment_mul_(lazily(memory), weights, lengths=lengths)
+    torch.testing.assert_close(memory, want)

@@ -185,3 +185,37 @@ def test_an_einsum_that_only_scales(equation, shape, fires):
         function, torch.randn(9, 4), torch.randn(3, *shape), torch.tensor([2, 0, 7])
     )
     assert ("segment" in rewritten.kinds) == fires
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(SPELLINGS[name] for name in ("method", "divide", "expanded", "ids", "mean", "in place")),
+        lambda x, w, n: x * w.repeat_interleave(n)[:, None].exp() + w.repeat_interleave(repeats=n)[:, None],
+        lambda x, w, n: torch.einsum("nd,n->nd", x, w.repeat_interleave(n)),
+    ],
+)
+def test_one_repeated_row_broadcasts(function):
+    for disable in ("", "segment"):
+        rewritten = Rewritten(function, disable=disable)
+        for lengths in (LENGTHS, torch.eye(S).long()[2]):
+            assert_like_eager(function, rewritten, *inputs()[:2], lengths)
+        assert ("segment" in rewritten.kinds) == (not disable) and len(rewritten.graphs) == 1
+
+
+@pytest.mark.parametrize("other_use", [torch.sum, torch.ones_like, lambda rows: rows[-2:], torch.positive])
+def test_one_repeated_row_is_not_stretched_where_that_would_show(other_use):
+    def function(x, w, n):
+        rows = w.repeat_interleave(n)
+        return x * rows[:, None], other_use(rows)
+
+    with pytest.raises(RuntimeError, match="assertion failed|lengths sum to 1,"):
+        Rewritten(function)(*inputs()[:2], torch.eye(S).long()[2])
+
+
+@pytest.mark.parametrize("name", ["spherical_bessel_j0", "airy_ai"])
+def test_a_function_of_the_weights_whose_argument_is_not_named_self(name):
+    def function(x, w, n):
+        return x * getattr(torch.special, name)(w.repeat_interleave(n))[:, None]
+
+    assert rewritten_like_eager(function, *inputs(), gradients=False).kinds == ["segment"]
