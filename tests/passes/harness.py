@@ -9,6 +9,7 @@ from fxfuse.internals.compiler import compile_apart
 from fxfuse.ir.findings import Findings
 from fxfuse.options import parse_options
 from fxfuse.passes.pipeline import run_passes
+from tests.accuracy import rms_error
 
 TOLERANCE = {torch.float64: 1e-9, torch.complex128: 1e-9, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 
@@ -110,4 +111,23 @@ def rewritten_like_eager(function, *inputs, gradients=True, **options):
     torch.compiler.reset()
     rewritten = Rewritten(function, **options)
     assert_like_eager(function, rewritten, *inputs, gradients=gradients)
+    return rewritten
+
+
+def rewritten_as_accurately(function, *inputs, autocast=False, **options):
+    """Holds the error of the result and of each gradient, against fp64, to twice eager's."""
+    torch.compiler.reset()
+    rewritten = Rewritten(function, **options)
+
+    def results(function, inputs):
+        leaves = [x.clone().requires_grad_() for x in inputs]
+        with torch.autocast("cpu", enabled=autocast):
+            result = function(*leaves)
+        seed = torch.randn(result.shape, generator=torch.Generator().manual_seed(0)).bfloat16()
+        return result, *torch.autograd.grad(result, leaves, seed.to(result.dtype))
+
+    exact = results(function, [x.double() for x in inputs])
+    for got, eager, want in zip(results(rewritten, inputs), results(function, inputs), exact, strict=True):
+        mine, theirs = rms_error(got, want), rms_error(eager, want)
+        assert got.dtype == eager.dtype and mine <= 2 * theirs, f"error {mine:.2g}, eager's {theirs:.2g}"
     return rewritten

@@ -12,7 +12,7 @@ from torch import einsum
 import fxfuse
 from fxfuse.device.meters import peak_bytes
 from fxfuse.errors import MemoryBudgetError
-from tests.passes.harness import Rewritten, assert_like_eager, rewritten_like_eager
+from tests.passes.harness import Rewritten, assert_like_eager, rewritten_as_accurately, rewritten_like_eager
 
 N, D = 24, 3
 
@@ -119,7 +119,7 @@ def test_a_layer_over_broadcast_pieces_is_applied_to_each():
         rows, columns = q[:, None].expand(N, N, -1), k[None].expand(N, N, -1)
         return F.linear(torch.cat([rows, columns, rows - columns], -1), weight, bias)
 
-    rewritten = rewritten_like_eager(function, *randn((N, 8), (N, 8), (2, 24), (2,)))
+    rewritten = rewritten_like_eager(function, *randn((N, 8), (N, 8), (2, 24), (2,), dtype=torch.float32))
     assert rewritten.kinds == ["contraction"]
     assert rewritten.largest_tensor() == N * N * 2
 
@@ -303,3 +303,145 @@ def test_a_quantised_operand_is_read_after_its_cast(dtype):
 
     assert rewritten_like_eager(function, *thin(torch.float32)).kinds == ["contraction"]
     assert not rewritten_like_eager(rounded_between, *thin(torch.float32), gradients=False).kinds
+
+
+def pairs(p):
+    return p[:, None] - p
+
+
+def far_points(dtype=torch.float32):
+    return (1000 + 4 * torch.randn(64, 8)).to(dtype)
+
+
+# Each takes points far from zero, and a weight.
+SPREAD_OVER_A_SUM = {
+    "difference": lambda p, w: F.linear(pairs(p), w),
+    "negation": lambda p, w: F.linear(p[:, None] + -p, w),
+    "centred": lambda p, w: F.linear((p - p.mean(0)).expand(9, -1, -1), w),
+    "in a cat": lambda p, w: F.linear(torch.cat([pairs(p), -pairs(p)], -1), torch.cat([w, w.flip(0)], 1)),
+    "residual": lambda p, w: (
+        (p.flip(0).repeat(1, 8) - p @ torch.eye(8, dtype=p.dtype).repeat(1, 8)) @ w.repeat(4, 1)
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "dtype, autocast", [(torch.float32, False), (torch.float32, True), (torch.float16, False)]
+)
+@pytest.mark.parametrize("name", SPREAD_OVER_A_SUM)
+def test_a_map_that_is_spread_over_a_sum_does_not_cancel(name, dtype, autocast):
+    function, inputs = SPREAD_OVER_A_SUM[name], (far_points(dtype), torch.randn(16, 8, dtype=dtype))
+    assert rewritten_as_accurately(function, *inputs, autocast=autocast).kinds == ["contraction"]
+
+
+def test_the_pieces_of_a_cat_are_added_before_they_are_rounded():
+    def function(p, w):
+        return F.linear(torch.cat(torch.broadcast_tensors(p[:, None], p), -1), torch.cat([w, -w], 1))
+
+    inputs = far_points(torch.bfloat16), torch.randn(16, 8).bfloat16()
+    assert rewritten_as_accurately(function, *inputs).kinds == ["contraction"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda p: (pairs(p) * pairs(p)).sum(-1),
+        lambda p: einsum("ijd,ijd->ij", pairs(p), pairs(p.flip(1))),
+        lambda p: (p.repeat(1, 4) - 1000).T @ (p.repeat(1, 4) - p.repeat(1, 4).mean(0)),
+    ],
+)
+def test_a_product_of_two_sums_is_not_multiplied_out(function):
+    rewritten = rewritten_as_accurately(function, far_points() * 30)
+    assert all(x.implementation.count("] + [") <= 1 for x in rewritten.findings.rewrites)
+
+
+def test_fp64_has_nothing_wider_to_spread_a_difference_in():
+    assert not rewritten_like_eager(SPREAD_OVER_A_SUM["difference"], *randn((N, 8), (2, 8))).kinds
+
+
+def test_a_low_rank_update_is_applied_without_widening():
+    def function(x, weight, a, b):
+        return F.linear(x, weight + b @ a)
+
+    shapes = (2, 512), (512, 512), (8, 512), (512, 8)
+    rewritten = rewritten_like_eager(function, *randn(*shapes, dtype=torch.float32), force=False)
+    assert rewritten.kinds == ["contraction"] and "float64" not in rewritten.graphs[0].code
+
+
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_a_row_that_no_index_picks_reaches_no_gradient(is_batched):
+    def function(q, table, at):
+        table = (table / table.norm(dim=-1, keepdim=True)).detach()
+        rows = (
+            table.take_along_dim(at.flatten(1)[..., None], 1).view(2, N, N, -1)
+            if is_batched
+            else table[0][at - 5]
+        )
+        return einsum("bid,bijd->bij", q, rows)
+
+    q, table = randn((2, N, 8), (2, 5, 8))
+    at = torch.randint(1, 4, (2, N, N))
+    at[1] += is_batched
+    table[:, 0], table[0, 4], table[1, 1] = 0, 0, 0
+    assert rewritten_like_eager(function, q, table, at).kinds == ["contraction"]
+
+
+DIVISIONS = {
+    "rows": lambda q, k, v, count: (q @ k.T / count) @ v,
+    "columns": lambda q, k, v, count: (q @ k.T / count.T) @ v,
+    "reciprocal": lambda q, k, v, count: (q @ k.T * (1 / count)) @ v,
+    "last": lambda q, k, v, count: (q @ k.T) * (1 / count),
+    "rsqrt": lambda q, k, v, count: (q @ k.T * count.rsqrt()) @ v,
+}
+
+
+@pytest.mark.parametrize("offset", [0, 10])
+@pytest.mark.parametrize(
+    "clean", [torch.nan_to_num, torch.tanh, lambda x: 1 / (x + 1), lambda x: x.where(x == x, 0)]
+)
+@pytest.mark.parametrize("name", DIVISIONS)
+def test_a_zero_divisor_stays_where_later_code_tells_inf_from_nan(name, clean, offset):
+    def function(*inputs):
+        return clean(DIVISIONS[name](*inputs))
+
+    count = torch.arange(N).double()[:, None] % (N if name == "columns" else 3)
+    rewritten = rewritten_like_eager(function, *(x + offset for x in thin()), count, gradients=False)
+    assert rewritten.largest_tensor() == N * N and "may be zero" in rewritten.reasons("contraction")
+
+
+@pytest.mark.parametrize("name", ["rows", "reciprocal", "rsqrt"])
+def test_a_zero_divisor_that_moves_gives_nan(name):
+    count = torch.arange(N).double()[:, None] % 3
+    assert rewritten_like_eager(DIVISIONS[name], *thin(), count, gradients=False).kinds == ["contraction"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q, k, v, count: (q @ k.T / count.clamp(min=1)) @ v,
+        lambda q, k, v, count: (q @ k.T * ((count > 0).sum(1, keepdim=True) + 0.1).rsqrt()) @ v,
+        lambda q, k, v, count: (q @ k.T) @ v / count,
+    ],
+)
+def test_a_divisor_that_is_never_zero_or_does_not_move_is_no_obstacle(function):
+    count = torch.arange(N).double()[:, None] % 3
+    rewritten = rewritten_like_eager(lambda *x: function(*x).tanh(), *thin(), count, gradients=False)
+    assert rewritten.kinds == ["contraction"] and rewritten.largest_tensor() < N * N
+
+
+@pytest.mark.parametrize("kind", [float, int])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q, k, v, nan, by: torch.addmm(nan, q @ k.T, v, beta=by),
+        lambda q, k, v, nan, by: torch.addmm(q, q @ k.T, v * nan, alpha=by),
+        lambda q, k, v, nan, by: ((q @ k.T / by) @ v).nan_to_num(),
+    ],
+)
+def test_a_symbolic_scalar_may_become_zero(function, kind):
+    rewritten = Rewritten(function)
+    for by, fill in ((2, 1.0), (3, 1.0), (-4, 1.0), (5, 1.0), (0, math.nan)):
+        assert_like_eager(
+            function, rewritten, *thin(), torch.full((N, D), fill).double(), kind(by), gradients=False
+        )
+    assert "contraction" in rewritten.kinds and len(rewritten.graphs) < 5

@@ -249,3 +249,14 @@ def test_without_force_only_a_gain_is_taken():
     a, weight = torch.randn(64, 2, 32), torch.randn(16, 1024)
     large = rewritten_like_eager(function, a, a.clone(), weight, None, None, force=False, gradients=False)
     assert large.kinds == ["outer_linear"]
+
+
+@pytest.mark.parametrize("clean, fires", [(torch.positive, True), (torch.nan_to_num, False)])
+def test_a_zero_divisor_before_the_layer_gives_nan(clean, fires):
+    def function(a, b, w, bias, count):
+        return clean(F.linear(flat(a, b) / count.floor(), w, bias))
+
+    *operands, count = inputs()
+    rewritten = rewritten_like_eager(function, *operands, count - 0.5, gradients=False)
+    assert ("outer_linear" in rewritten.kinds) == fires
+    assert ("may be zero" in rewritten.reasons("outer_linear")) != fires

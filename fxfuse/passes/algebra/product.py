@@ -35,6 +35,10 @@ class Product:
         return axes_in(self.loops)
 
     @property
+    def reads(self) -> tuple[Element, ...]:
+        return *self.factors, *self.divisors
+
+    @property
     def is_scaled(self) -> bool:
         return self.scale != 1 or bool(self.symbolic)
 
@@ -45,7 +49,7 @@ class Product:
     @property
     def is_usable(self) -> bool:
         in_range = 1 / _SCALE_RANGE <= abs(self.scale) <= _SCALE_RANGE
-        return in_range and all(element.is_plain for element in (*self.factors, *self.divisors))
+        return in_range and all(element.is_plain for element in self.reads)
 
     def times(self, other: Product, place: int | None = None) -> Product:
         """With `place`, the other takes the place of that factor."""
@@ -69,7 +73,7 @@ class Product:
 
     def tensor(self, emit: Emitter, groups: Groups, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A product that sums nothing, with one dim for each group. `like` gives the device."""
-        dtype, elements = dtype or like.dtype, (*self.factors, *self.divisors)
+        dtype, elements = dtype or like.dtype, self.reads
         axes = tuple(dict.fromkeys(axis for element in elements for axis in element.axes))
         parts = [emit.view(element).to(dtype).aligned(axes) for element in elements]
         result = parts.pop(0) if self.factors else like.new_ones([], dtype=dtype)

@@ -9,7 +9,7 @@ import torch
 from fxfuse.ir.values import Op, Value
 from fxfuse.passes.lift.arithmetic import CASTS, SCALINGS, SUMS
 from fxfuse.passes.lift.products import MATMULS, REDUCTIONS
-from fxfuse.passes.lift.reader import producer
+from fxfuse.passes.lift.reader import producer, values_behind
 from fxfuse.passes.lift.views import BROADCASTS, PERMUTES, RESHAPES, SLICES
 from fxfuse.passes.site import Site
 
@@ -86,13 +86,14 @@ def rounds_on_purpose(cast: Op) -> bool:
     if holds(dtype, source.dtype) or cast.mode.autocast_dtype(source.fake.device) == dtype:
         return False
     are_floats = dtype.is_floating_point and source.dtype.is_floating_point
-    return not (are_floats and _made_from(dtype, source, cast.time, _DEPTH))
+    return not (are_floats and _made_from(dtype, source, cast.time))
 
 
-def _made_from(dtype: torch.dtype, value: Value, time: int, depth: int) -> bool:
-    if value.dtype == dtype or not (value.dtype.is_floating_point or value.dtype.is_complex):
-        return True
-    op = producer(value, time)
-    if op is None or not depth or not (is_move(op) or op.name in (*TOTALS, *SCALINGS, *SUMS)):
-        return False
-    return all(_made_from(dtype, read, time if value.is_view else op.time, depth - 1) for read in op.reads)
+def _made_from(dtype: torch.dtype, value: Value, time: int) -> bool:
+    def is_narrow(value: Value) -> bool:
+        return value.dtype == dtype or not (value.dtype.is_floating_point or value.dtype.is_complex)
+
+    def passes(value: Value, op: Op) -> bool:
+        return not is_narrow(value) and (is_move(op) or op.name in (*TOTALS, *SCALINGS, *SUMS))
+
+    return all(is_narrow(x) or (op and passes(x, op)) for x, op in values_behind(value, time, passes))

@@ -37,15 +37,15 @@ class Chooser:
             replace(site.machine, launch_seconds=0.0, tile=0) if site.options.force else site.machine
         )
 
-    def best(self, variants: Variants, output: Axes, is_whole: bool = True) -> Scheme:
-        """`is_whole` is false for a part of the result."""
+    def best(self, variants: Variants, output: Axes, part_in: torch.dtype | None = None) -> Scheme:
+        """For a part of the result, `part_in` is the narrowest dtype in which it may be computed."""
         other: Scheme | None = None
         budget = self.site.options.memory_budget
         try:
             if isinstance(variants.other, Spread):
-                other = self.added(variants.other.terms, output)
+                other = self.added(variants.other, output, part_in)
             elif variants.other:
-                other = self._looked_up(variants.other, output)
+                other = self._looked_up(variants.other, output, part_in)
         except MemoryBudgetError:
             other = None
         if other and budget is not None and other.cost.scratch_bytes > budget:
@@ -54,59 +54,75 @@ class Chooser:
             return other
         if other and self._raises_the_peak(other.cost, other.ops):
             other = None
-        plain = self._contracted(variants.product, output, is_whole)
+        plain = self._contracted(variants.product, output, part_in)
         if other is None:
             return plain
         spared = cost_as_written(self.site, set(other.ops) - set(plain.ops))
         return other if other.cost.seconds < plain.cost.seconds + spared.seconds else plain
 
-    def added(self, variants: tuple[Variants, ...], output: Axes) -> Added:
-        terms = [self.best(each, output, is_whole=False) for each in variants]
+    def added(self, spread: Spread, output: Axes, part_in: torch.dtype | None = None) -> Added:
+        outer = part_in or self.expander.dtype
+        dtype = torch.promote_types(spread.dtype, outer)
+        terms = [self.best(each, output, dtype) for each in spread.terms]
         terms.sort(key=lambda term: (-self.site.count(term.axes), term.is_view))
         axes = tuple(axis for axis in output if any(axis in term.axes for term in terms))
-        cost = terms[0].cost
+        cost = (
+            terms[0].cost if terms[0].axes == axes and dtype == outer else self._with_result(terms[0], dtype)
+        )
         for term in terms[1:]:
-            cost += self._with_result(term)
-        read = sum(self._bytes(term.axes) for term in terms)
-        passes = 1 if self.machine.fuses else len(terms) - 1
-        for _ in range(0 if self.fuses_onward else passes):
-            cost += loop_cost(self.machine, read // passes, self._bytes(axes))
-        return Added(axes, cost, tuple(terms))
+            cost += self._with_result(term, dtype)
+        read = sum(self._bytes(term.axes, dtype) for term in terms)
+        if not self.machine.fuses:
+            for _ in terms[1:]:
+                cost += loop_cost(self.machine, read // len(terms[1:]), self._bytes(axes, dtype))
+            if dtype != outer:
+                wide = self._bytes(axes, dtype)
+                cost += loop_cost(self.machine, wide, self._bytes(axes, outer)) + holding(wide)
+        elif not (self.fuses_onward or part_in):
+            cost += loop_cost(self.machine, read, self._bytes(axes, outer))
+        return Added(axes, cost, tuple(terms), dtype, part_in and accumulator_for(part_in))
 
     def _raises_the_peak(self, cost: Cost, ops: Sequence[Op]) -> bool:
         """Most plans hold so little that the original need not be costed."""
         may_raise = Trade(Cost(), cost, self.machine).raises_the_peak
         return may_raise and Trade(cost_as_written(self.site, ops), cost, self.machine).raises_the_peak
 
-    def _bytes(self, axes: Axes) -> int:
-        return self.site.count(axes) * self.expander.dtype.itemsize
+    def _bytes(self, axes: Axes, dtype: torch.dtype | None = None) -> int:
+        return self.site.count(axes) * (dtype or self.expander.dtype).itemsize
 
-    def _with_result(self, scheme: Scheme) -> Cost:
-        cost, held = scheme.cost, 0 if scheme.is_view else self._bytes(scheme.axes)
+    def _with_result(self, scheme: Scheme, dtype: torch.dtype) -> Cost:
+        is_stored = not (scheme.is_view or (self.machine.fuses and isinstance(scheme, Added)))
+        cost, held = scheme.cost, self._bytes(scheme.axes, dtype) * is_stored
         return replace(
             cost, temporary_bytes=cost.temporary_bytes + held, scratch_bytes=cost.scratch_bytes + held
         )
 
-    def _looked_up(self, lookup: Lookup, output: Axes) -> LookedUp:
+    def _looked_up(self, lookup: Lookup, output: Axes, part_in: torch.dtype | None) -> LookedUp:
         row, trains = axes_in([lookup.row]), self.site.needs_grad(self.site.value)
         at = max(place for place, axis in enumerate(output) if axis in lookup.rows.axes) + 1
-        inner = self.best(lookup.inner, (*output[:at], *row, *output[at:]), is_whole=False)
+        least = part_in or self.expander.dtype
+        inner = self.best(lookup.inner, (*output[:at], *row, *output[at:]), least)
         axes = tuple(axis for axis in output if axis in inner.axes or axis in lookup.rows.axes)
-        size = self._bytes(axes)
+        size = self._bytes(axes, least)
         gather = loop_cost(self.machine, size, 0 if self.fuses_onward else size).with_gradients(2 * trains)
-        dtype = accumulator_for(self.expander.dtype) if self.site.mode.grad else self.expander.dtype
-        return LookedUp(
-            axes, self._with_result(inner) + gather, inner, row, lookup.rows, lookup.wraps_negative, dtype
+        dtype = accumulator_for(least) if self.site.mode.grad else least
+        masks = any(
+            self.site.may_train(x.value)
+            for product in inner.products
+            for x in product.reads
+            if x.value is not lookup.table.value
         )
+        return LookedUp(axes, self._with_result(inner, least) + gather, inner, lookup, dtype, masks)
 
-    def _contracted(self, product: Product, output: Axes, is_whole: bool) -> Contracted:
+    def _contracted(self, product: Product, output: Axes, part_in: torch.dtype | None) -> Contracted:
         inverted = tuple(x for x in product.divisors if set(x.axes) & set(product.summed))
         operands = (*product.factors, *inverted)
         present = {axis for x in operands for axis in x.axes}
         for axis in (axis for axis in product.summed if axis not in present):
             count = Product(scale=axis.size) if isinstance(axis.size, int) else None
             product = product.times(count or Product(symbolic=((Number(axis.size), False),)))
-        work = self.expander.work_dtype(product)
+        work, is_whole = self.expander.work_dtype(product), part_in is None
+        work = torch.promote_types(work, part_in or work)
         is_one_step = is_whole and len(operands) == 2 and not (product.is_scaled or product.divisors)
         if work == torch.float16 and not is_one_step and (product.summed or product.is_scaled):
             work = torch.float32  # another order may overflow

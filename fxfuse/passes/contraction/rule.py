@@ -11,10 +11,11 @@ from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
 from fxfuse.passes.algebra.as_written import cost_as_written, is_unplanned_einsum, memory_order_of
 from fxfuse.passes.algebra.expander import PRODUCTS, Expander
+from fxfuse.passes.algebra.poles import moved_poles
 from fxfuse.passes.algebra.product import Product
 from fxfuse.passes.algebra.sources import TOTALS, Source, scales_a_total, source_of_value, sources_of
 from fxfuse.passes.contraction.choose import Chooser
-from fxfuse.passes.contraction.variants import OPENABLE, Variants, summands, variants_of
+from fxfuse.passes.contraction.variants import OPENABLE, Spread, Variants, summands, variants_of
 from fxfuse.passes.lift.arithmetic import CASTS
 from fxfuse.passes.lift.products import MATMULS
 from fxfuse.passes.lift.views import BROADCASTS, SLICES
@@ -35,7 +36,9 @@ def contraction(site: Site) -> Proposal | None:
         return None
     chooser, output = Chooser(expander), memory_order_of(site, root)
     try:
-        scheme = chooser.added(terms, output) if terms[1:] else chooser.best(terms[0], output)
+        scheme = (
+            chooser.added(Spread(terms, root.dtype), output) if terms[1:] else chooser.best(terms[0], output)
+        )
     except MemoryBudgetError:
         if cost_as_written(site, terms[0].product.ops).scratch_bytes > (site.options.memory_budget or 0):
             raise
@@ -50,9 +53,10 @@ def contraction(site: Site) -> Proposal | None:
         if trade.is_worth_telling and not scheme.is_view:
             raise Decline(trade.why_declined(), total)
         return None
+    poles = moved_poles(site, scheme.products, scheme.ops)
     return Proposal(
         root,
-        lambda emit: scheme.build(emit).to(root.dtype),
+        lambda emit: scheme.build(emit.amended(poles.as_nan)).to(root.dtype),
         _summary(scheme.ops),
         scheme.describe(),
         before,

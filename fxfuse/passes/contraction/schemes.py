@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
 import opt_einsum
 import torch
 
-from fxfuse.ir.index import Axis
+from fxfuse.ir.index import Axis, axes_in
+from fxfuse.ir.sizes import product as size_product
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
 from fxfuse.kernels.contraction.op import accumulator_for, sliced_contraction
 from fxfuse.kernels.contraction.steps import run_plan
 from fxfuse.passes.algebra.product import Product
-from fxfuse.passes.edit.emitter import Emitter
+from fxfuse.passes.contraction.variants import Lookup
+from fxfuse.passes.edit.emitter import Amendment, Emitter
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.planner.cost import Cost
 from fxfuse.planner.plan import Plan
@@ -46,8 +49,8 @@ class Contracted:
         return self.product.ops
 
     @property
-    def reads(self) -> tuple[Element, ...]:
-        return (*self.product.factors, *self.product.divisors)
+    def products(self) -> tuple[Product, ...]:
+        return (self.product,)
 
     @property
     def is_view(self) -> bool:
@@ -94,6 +97,8 @@ class Added:
     axes: tuple[Axis, ...]
     cost: Cost
     terms: tuple[Scheme, ...]  # the largest first
+    dtype: torch.dtype  # of the terms, at the least
+    rounded_to: torch.dtype | None  # if it is part of another sum
 
     is_view = False
 
@@ -101,7 +106,7 @@ class Added:
     def ops(self) -> tuple[Op, ...]:
         """Those that it stands for. One term may open a tensor that another reads whole, and that stays."""
         ops = dict.fromkeys(op for term in self.terms for op in term.ops)
-        needed = [element.value for element in self.reads]
+        needed = [x.value for product in self.products for x in product.reads]
         while needed:
             if (op := needed.pop().op) and op in ops:
                 del ops[op]
@@ -109,19 +114,22 @@ class Added:
         return tuple(ops)
 
     @property
-    def reads(self) -> tuple[Element, ...]:
-        return tuple(element for term in self.terms for element in term.reads)
+    def products(self) -> tuple[Product, ...]:
+        return tuple(product for term in self.terms for product in term.products)
 
     def describe(self) -> str:
         return " + ".join(f"[{term.describe()}]" for term in self.terms)
 
     def build(self, emit: Emitter) -> Labeled:
+        readers = Counter(x.value for product in self.products for x in product.reads)
+        emit = emit.widened({value for value, count in readers.items() if count > 1}, self.dtype)
         total = self.terms[0].build(emit).aligned(self.axes)
         is_own = self.terms[0].axes == self.axes and not self.terms[0].is_view
         for term in self.terms[1:]:
             part = term.build(emit).aligned(self.axes)
             total = total.add_(part) if is_own and _is_untracked(total, part) else total + part
-        return Labeled(total, self.axes)
+        is_wider = self.rounded_to and total.dtype.itemsize > self.rounded_to.itemsize
+        return Labeled(total.to(self.rounded_to) if is_wider else total, self.axes)
 
 
 @dataclass(frozen=True)
@@ -129,10 +137,9 @@ class LookedUp:
     axes: tuple[Axis, ...]
     cost: Cost
     inner: Scheme
-    row: tuple[Axis, ...]
-    rows: Element
-    wraps_negative: bool
+    lookup: Lookup
     dtype: torch.dtype  # in which the gradient adds up each row's uses
+    masks_unused_rows: bool
 
     is_view = False
 
@@ -141,28 +148,43 @@ class LookedUp:
         return self.inner.ops
 
     @property
-    def reads(self) -> tuple[Element, ...]:
-        return self.inner.reads
+    def products(self) -> tuple[Product, ...]:
+        return self.inner.products
 
     def describe(self) -> str:
         return f"{self.inner.describe()} for each row of the table, then the lookup"
 
     def build(self, emit: Emitter) -> Labeled:
-        kept = [axis for axis in self.inner.axes if axis not in self.row]
-        own = [axis for axis in self.rows.axes if axis not in kept]
+        row, rows = axes_in([self.lookup.row]), emit.view(self.lookup.rows).to(torch.int64)
+        count = emit.size(size_product(axis.size for axis in row))
+        if self.lookup.wraps_negative:
+            rows = rows._replace(tensor=torch.where(rows.tensor < 0, rows.tensor + count, rows.tensor))
+        for_inner = emit.amended(self._mask(emit, rows, count)) if self.masks_unused_rows else emit
+        kept = [axis for axis in self.inner.axes if axis not in row]
+        own = [axis for axis in rows.axes if axis not in kept]
         # The lookup's dim goes where the result wants it.
         at = sum(self.axes.index(axis) < self.axes.index(own[0]) for axis in kept) if own else len(kept)
         groups = [[axis] for axis in kept]
-        table = emit.grouped(self.inner.build(emit).to(self.dtype), [*groups[:at], self.row, *groups[at:]])
-        rows = emit.view(self.rows).to(torch.int64)
-        if self.wraps_negative:
-            rows = rows._replace(
-                tensor=torch.where(rows.tensor < 0, rows.tensor + table.shape[at], rows.tensor)
-            )
+        table = emit.grouped(self.inner.build(for_inner).to(self.dtype), [*groups[:at], row, *groups[at:]])
         groups.insert(at, own)
         if set(rows.axes) & set(kept):
             return emit.ungrouped(table.gather(at, emit.grouped(rows, groups)), groups)
         return emit.ungrouped(table.index_select(at, emit.grouped(rows, [own])), groups)
+
+    def _mask(self, emit: Emitter, rows: Labeled, count: int) -> Amendment:
+        """Zeroes the rows that no index picks. Eager never reads them, so NaN there reaches no gradient."""
+        table, row = self.lookup.table, axes_in([self.lookup.row])
+        shared = [axis for axis in rows.axes if axis in table.axes]
+        picks = emit.grouped(rows, [shared, [axis for axis in rows.axes if axis not in shared]])
+        is_used = picks.new_zeros([picks.shape[0], count], dtype=torch.bool).scatter(1, picks, True)
+        used = emit.ungrouped(is_used, [shared, row])
+
+        def masked(element: Element, view: Labeled) -> Labeled:
+            if element.value is not table.value or row[0] not in view.axes:
+                return view
+            return view._replace(tensor=view.tensor.where(used.aligned(view.axes), 0))
+
+        return masked
 
 
 Scheme = Contracted | Added | LookedUp

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fxfuse.internals.symbols import Symbols, size_of
@@ -15,11 +17,31 @@ from fxfuse.ir.values import Value
 from fxfuse.passes.edit.labeled import Labeled
 
 Groups = Sequence[Sequence[Axis]]
+Amendment = Callable[[Element, Labeled], Labeled]
 
 
 class Emitter:
-    def __init__(self, symbols: Symbols, tensor_of: Callable[[Value, int | None], Tensor]) -> None:
-        self._symbols, self._tensor_of = symbols, tensor_of
+    def __init__(
+        self, symbols: Symbols, tensor_of: Callable[[Value, int | None], Tensor], *amendments: Amendment
+    ) -> None:
+        self._symbols, self._tensor_of, self._amendments = symbols, tensor_of, amendments
+
+    def amended(self, amendment: Amendment) -> Emitter:
+        """One that passes each view through the amendment, such as a mask."""
+        return Emitter(self._symbols, self._tensor_of, *self._amendments, amendment)
+
+    def widened(self, values: Collection[Value], dtype: torch.dtype) -> Emitter:
+        """One that casts each of the values once, so that its gradients add up before they are rounded."""
+
+        @functools.cache
+        def wide(value: Value, time: int | None) -> Tensor:
+            tensor = self._tensor_of(value, time)
+            return tensor if tensor.dtype.itemsize >= dtype.itemsize else tensor.to(dtype)
+
+        def tensor_of(value: Value, time: int | None) -> Tensor:
+            return (wide if value in values else self._tensor_of)(value, time)
+
+        return Emitter(self._symbols, tensor_of, *self._amendments)
 
     def tensor(self, value: Value, time: int) -> Tensor:
         """The whole value as it was at `time`. It is a copy if the graph writes it in the meantime."""
@@ -53,7 +75,10 @@ class Emitter:
                     else tensor[(*[slice(None)] * dim, slice(None, None, self.size(stride)))]
                 )
             axes.append(parts)
-        return _without_repeats(self.ungrouped(tensor, axes))
+        view = _without_repeats(self.ungrouped(tensor, axes))
+        for amend in self._amendments:
+            view = amend(element, view)
+        return view
 
     def grouped(self, source: Element | Labeled, groups: Groups) -> Tensor:
         """One dim for each group of axes. An axis that the source lacks is broadcast."""

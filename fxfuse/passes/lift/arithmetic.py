@@ -12,7 +12,8 @@ from fxfuse.ir.values import Value
 from fxfuse.passes.lift.step import Step, lifts
 
 CASTS = ("to", "_to_copy", "type_as")
-SCALINGS = ("mul", "multiply", "div", "divide", "true_divide", "neg", "negative")
+MULTIPLIES, DIVIDES = ("mul", "multiply"), ("div", "divide", "true_divide")
+SCALINGS = (*MULTIPLIES, *DIVIDES, "neg", "negative")
 SUMS = ("add", "sub", "subtract", "rsub")
 _SAME_AS = {
     "multiply": "mul", "negative": "neg", "absolute": "abs", "true_divide": "div", "less": "lt",

@@ -6,7 +6,7 @@ from typing import Any
 
 import sympy
 
-from fxfuse.internals.symbols import Symbols
+from fxfuse.internals.symbols import Symbols, expression_of
 from fxfuse.ir.index import Index
 from fxfuse.ir.sizes import Size, never_negative, tidy
 
@@ -43,6 +43,17 @@ class Facts:
         holds = self.example(difference) == 0
         if not isinstance(difference, int):
             self.assumed.append(sympy.Eq(first, second) if holds else sympy.Ne(first, second))
+        return holds
+
+    def is_zero(self, number: Any) -> bool:
+        """For a scalar argument of any kind. The answer in the example is assumed from now on."""
+        expression = expression_of(number)
+        if not isinstance(expression, sympy.Basic):
+            return bool(expression == 0)
+        if expression.is_zero is not None:
+            return bool(expression.is_zero)
+        holds = self.example(expression) == 0
+        self.assumed.append(sympy.Eq(expression, 0) if holds else sympy.Ne(expression, 0))
         return holds
 
     def within(self, index: Index, size: Size) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from fxfuse.internals.symbols import expression_of
 from fxfuse.ir.equation import parse_equation
 from fxfuse.ir.index import Index
 from fxfuse.ir.sizes import product
@@ -64,10 +63,13 @@ def _fixed(step: Step) -> Term | None:
     *addend, first, second = (x for name, x in step.op.args.items() if isinstance(x, Value) and name != "out")
     if step.op.name == "vdot" and step.dtype.is_complex:
         return None
-    term = scaled(step, _einsum(step, _EQUATIONS[step.op.name], first, second), step.op.args.get("alpha", 1))
+    alpha = step.op.args.get("alpha", 1)
+    if step.facts.is_zero(alpha):  # BLAS then reads neither matrix
+        return None
+    term = scaled(step, _einsum(step, _EQUATIONS[step.op.name], first, second), alpha)
     if not addend:
         return term
-    if expression_of(step.op["beta"]) == 0:  # even a NaN in the addend is ignored, but it gets a gradient
+    if step.facts.is_zero(step.op["beta"]):  # even a NaN in the addend is ignored, but it gets a gradient
         return None if step.op.mode.grad and addend[0].fake.requires_grad else term
     return step.pointwise("add", term, scaled(step, step.broadcast(addend[0]), step.op["beta"]))
 

@@ -71,7 +71,7 @@ def call_for(expander: Expander, chunks: Sequence[Chunk], order: Sequence[Index]
     """`order` is the result's index, outermost first."""
     for chunk in chunks if chunks[1:] else ():  # lifting splits axes, so it comes before their roles
         for product in (chunk.product, chunk.after, *chunk.addends):
-            for element in (*product.factors, *product.divisors):
+            for element in product.reads:
                 _origin(expander, element)
     axes = axes_in(order)
     arranged = [_arranged(chunk, axes) for chunk in chunks]
@@ -106,14 +106,14 @@ def _arranged(chunk: Chunk, order: Sequence[Axis]) -> tuple[Roles, tuple[Product
     for role in "nijz":
         groups[role] = tuple(sorted(groups[role], key=lambda axis: -1 if axis in loop else rank(axis)))
     present = {axis for role in "nijz" for axis in groups[role]}
-    outside = [x for product in (chunk.after, *chunk.addends) for x in (*product.factors, *product.divisors)]
+    outside = [x for product in (chunk.after, *chunk.addends) for x in product.reads]
     if not all(set(x.axes) <= present for x in outside):
         return None
     roles = replace(roles, groups=groups).with_operands(after=chunk.after)
     if min(map(rank, groups["j"]), default=cut) < min(map(rank, groups["i"]), default=cut):
         roles = roles.mirrored()
     for bias in chunk.addends:
-        if bias.factors and all(spans(groups, "bias", x.axes) for x in (*bias.factors, *bias.divisors)):
+        if bias.factors and all(spans(groups, "bias", x.axes) for x in bias.reads):
             return roles.with_operands(bias=bias), tuple(x for x in chunk.addends if x is not bias)
     return roles, chunk.addends
 

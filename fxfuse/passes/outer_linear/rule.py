@@ -14,6 +14,7 @@ from fxfuse.kernels.dtypes import DTYPES, wide_dtype
 from fxfuse.kernels.outer_linear.design import Design, Sizes, choose_design
 from fxfuse.passes.algebra.as_written import cost_as_written
 from fxfuse.passes.algebra.expander import PRODUCTS, Expander
+from fxfuse.passes.algebra.poles import moved_poles
 from fxfuse.passes.algebra.product import Product
 from fxfuse.passes.algebra.sources import TOTALS, Source, source_of_value, sources_of
 from fxfuse.passes.lift.arithmetic import CASTS, SUMS
@@ -61,10 +62,11 @@ def outer_linear(site: Site) -> Proposal | None:
     after = _cost(site, design, backward, turns if before.saved_bytes else 1)
     site.sweep.considered.update(ops)
     site.require_gain(before.repeated(turns), after.repeated(turns), layer)
+    poles = moved_poles(site, [chunk.product for chunk in chunks], ops)
     summary = "an outer product and its linear layer" + f", in {len(chunks)} chunks," * bool(chunks[1:])
     return Proposal(
         root,
-        lambda emit: call.build(emit, dtype, site.options).to(root.dtype),
+        lambda emit: call.build(emit.amended(poles.as_nan), dtype, site.options).to(root.dtype),
         f"{summary} as outer_linear",
         design.name,
         before,

@@ -15,8 +15,7 @@ from fxfuse.ir.values import Op, Value
 from fxfuse.kernels.segment.op import scale_segments
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
-
-MULTIPLIES, DIVIDES = ("mul", "multiply"), ("div", "divide", "true_divide")
+from fxfuse.passes.lift.arithmetic import DIVIDES, MULTIPLIES
 
 
 def is_scaling(op: Op) -> bool:

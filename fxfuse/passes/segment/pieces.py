@@ -9,10 +9,11 @@ from typing import Any
 from fxfuse.ir.index import Index
 from fxfuse.ir.terms import Element, Number
 from fxfuse.ir.values import Op, Value
+from fxfuse.passes.lift.arithmetic import DIVIDES
 from fxfuse.passes.lift.reader import producer, whole
 from fxfuse.passes.segment.cuts import Frame, consecutive
 from fxfuse.passes.segment.listed import Weight, listed_segments, weight_along
-from fxfuse.passes.segment.match import DIVIDES, Match, broadcast, is_scaling
+from fxfuse.passes.segment.match import Match, broadcast, is_scaling
 from fxfuse.passes.site import Decline, Site, describe
 
 

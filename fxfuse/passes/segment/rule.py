@@ -15,11 +15,12 @@ from fxfuse.kernels.dispatch import plans_triton
 from fxfuse.passes.algebra.product import product_of
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.lift.arithmetic import DIVIDES
 from fxfuse.passes.lift.reader import Reader
 from fxfuse.passes.lift.step import replaced
 from fxfuse.passes.segment.cost import Costs
 from fxfuse.passes.segment.cuts import Frame, consecutive
-from fxfuse.passes.segment.match import DIVIDES, Match, broadcast, is_scaling
+from fxfuse.passes.segment.match import Match, broadcast, is_scaling
 from fxfuse.passes.segment.pieces import joined_match, product_behind
 from fxfuse.passes.segment.repeated import may_be_repeated, repeated_segments
 from fxfuse.passes.segment.writes import Loop, bystanders, in_place_match, loop_ending_at
