@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +36,9 @@ class AnyOf:
 
 
 Condition = NotNegative | Flag | AllOf | AnyOf
+Leaf = NotNegative | Flag
 TRUE, FALSE = AllOf(()), AnyOf(())
+_MOST_EXTREMES = 4  # each one doubles the cases
 
 
 def not_negative(index: Index) -> Condition:
@@ -44,12 +46,15 @@ def not_negative(index: Index) -> Condition:
         return TRUE
     if (-index - 1).never_negative():
         return FALSE
-    for atom, times in index.terms.items():
-        if isinstance(atom, Extreme) and isinstance(times, int):
-            rest = index - Index.of(atom) * times
-            sides = [not_negative(rest + side * times) for side in (atom.first, atom.second)]
-            return any_of(sides) if atom.largest == (times > 0) else all_of(sides)
-    return NotNegative(index)
+    extremes = [
+        (x, times) for x, times in index.terms.items() if isinstance(x, Extreme) and isinstance(times, int)
+    ]
+    if not 0 < len(extremes) <= _MOST_EXTREMES:
+        return NotNegative(index)
+    atom, times = extremes[0]
+    rest = index - Index.of(atom) * times
+    sides = [not_negative(rest + side * times) for side in (atom.first, atom.second)]
+    return any_of(sides) if atom.largest == (times > 0) else all_of(sides)
 
 
 def is_zero(index: Index) -> Condition:
@@ -91,8 +96,16 @@ def either(decides: Condition, then: Condition, otherwise: Condition) -> Conditi
     return any_of([all_of([decides, then]), all_of([negation(decides), otherwise])])
 
 
+def leaves_of(condition: Condition) -> Iterator[Leaf]:
+    if isinstance(condition, (NotNegative, Flag)):
+        yield condition
+    else:
+        for part in condition.parts:
+            yield from leaves_of(part)
+
+
 def leaf_count(condition: Condition) -> int:
-    return sum(map(leaf_count, condition.parts)) if isinstance(condition, (AllOf, AnyOf)) else 1
+    return sum(1 for _ in leaves_of(condition))
 
 
 def conjuncts(condition: Condition) -> tuple[Condition, ...]:

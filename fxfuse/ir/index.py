@@ -10,6 +10,7 @@ from typing import Any
 from fxfuse.ir.sizes import Size, never_negative, quotient, tidy
 
 Bounds = tuple[Size, Size]
+_MOST_ATOMS = 256
 
 
 class Axis:
@@ -61,12 +62,13 @@ Atom = Axis | Quotient | Remainder | Extreme
 class Index:
     """A constant plus multiples of atoms."""
 
-    __slots__ = ("_axes", "_constant", "_terms")
+    __slots__ = ("_atoms", "_axes", "_constant", "_terms")
 
     def __init__(self, constant: Size = 0, terms: Mapping[Atom, Size] | None = None) -> None:
         self._constant = tidy(constant)
         self._terms = {atom: times for atom, raw in (terms or {}).items() if (times := tidy(raw)) != 0}
         self._axes = tuple(dict.fromkeys(axis for atom in self._terms for axis in _axes_of(atom)))
+        self._atoms: int = sum(1 + sum(part._atoms for part in _parts_of(atom)) for atom in self._terms)
 
     @staticmethod
     def over(size: Size) -> Index:
@@ -99,6 +101,11 @@ class Index:
     @property
     def is_affine(self) -> bool:
         return all(isinstance(atom, Axis) for atom in self.terms)
+
+    @property
+    def is_unwieldy(self) -> bool:
+        """Too large to work with. Each `abs`, or reshape of a transpose, may double an index."""
+        return self._atoms > _MOST_ATOMS
 
     def lone_atom(self) -> Atom | None:
         """The atom that this index is, with no multiple and no constant."""
@@ -171,6 +178,10 @@ class Index:
         for atom, times in rest.terms.items():
             if isinstance(atom, Axis) and _split(atom, quotient(divisor, times)):
                 return self.divmod(divisor)
+        for atom, times in rest.terms.items():  # `(x % n + 1) % n` is `(x + 1) % n`, as in a loop of rolls
+            if isinstance(atom, Remainder) and atom.divisor == divisor:
+                laps, remainder = (rest + (atom.inner - Index.of(atom)) * times).divmod(divisor)
+                return whole + laps - Index.of(Quotient(atom.inner, divisor)) * times, remainder
         return whole + Index.of(Quotient(rest, divisor)), Index.of(Remainder(rest, divisor))
 
     def evaluate(self, values: Mapping[Axis, Any]) -> Any:
@@ -258,10 +269,16 @@ def _recombined(index: Index) -> Index:
     return index
 
 
-def _axes_of(atom: Atom) -> tuple[Axis, ...]:
+def _parts_of(atom: Atom) -> tuple[Index, ...]:
     if isinstance(atom, Axis):
-        return (atom,)
-    return (*atom.first.axes, *atom.second.axes) if isinstance(atom, Extreme) else atom.inner.axes
+        return ()
+    return (atom.first, atom.second) if isinstance(atom, Extreme) else (atom.inner,)
+
+
+def _axes_of(atom: Atom) -> tuple[Axis, ...]:
+    return (
+        (atom,) if isinstance(atom, Axis) else tuple(axis for part in _parts_of(atom) for axis in part.axes)
+    )
 
 
 def _substitute(constant: Size, terms: Mapping[Atom, Size], values: Mapping[Axis, Index]) -> Index:

@@ -26,6 +26,7 @@ from fxfuse.passes.source import source_of
 from fxfuse.planner.choice import Trade
 
 _PINNED = "the proof holds for these sizes only, so other sizes compile again"
+_GAVE_UP = "its masks or indices are too intricate, so the search for a proof stopped at its limit"
 _SHARES_MEMORY = "the result shares memory with a tensor that is used later"
 _KEEPS_GRADIENT = "the result lies in a tensor that was made with gradients enabled, and they are off here"
 
@@ -93,11 +94,15 @@ class Driver:
     def _try(self, kind: str, rule: Rule, site: Site, findings: Findings) -> None:
         try:
             proposal = rule(site)
+            if not proposal and site.facts.gave_up:
+                raise Decline(_GAVE_UP)
             if proposal and not proposal.writes and not site.can_replace():
                 raise Decline(_KEEPS_GRADIENT if site.keeps_gradient() else _SHARES_MEMORY, proposal.op)
         except Decline as decline:
             where = source_of(decline.op.node if decline.op else site.node)
-            findings.declined.append(Declined(kind, *where, decline.reason))
+            is_cut_short = site.facts.gave_up and decline.reason != _GAVE_UP
+            reason = f"{_GAVE_UP}; {decline.reason}" if is_cut_short else decline.reason
+            findings.declined.append(Declined(kind, *where, reason))
             return
         except DependsOnData:
             return

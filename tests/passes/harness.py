@@ -50,6 +50,12 @@ class Rewritten:
         return max(fake.untyped_storage().nbytes() // fake.element_size() for fake in fakes)
 
 
+def assert_reason(rewritten, kind, reason):
+    """With None, the report must not call the code a near miss of that kind."""
+    given = rewritten.reasons(kind)
+    assert not given if reason is None else reason and reason in given, f"the reasons are {given!r}"
+
+
 def tensors_in(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 

@@ -5,7 +5,7 @@ from torch import einsum, inf, randn
 
 from fxfuse.ops import band_apply, band_scores
 from tests.passes.bands import calls, clamped, off_ends, windows
-from tests.passes.harness import Rewritten, assert_like_eager, rewritten_like_eager
+from tests.passes.harness import Rewritten, assert_like_eager, assert_reason, rewritten_like_eager
 
 
 def inputs(length=14, dtype=torch.float32):
@@ -68,13 +68,13 @@ def weights_returned(q, k, v):
         (lambda *qkv: by_ops(*qkv, fill=0), "off the ends take part"),
         (lambda *qkv: by_ops(*qkv, offsets=[-2, -1]), "wholly off the ends"),
         (weights_returned, "amax also reads"),
-        (lambda *qkv: by_ops(*qkv, between=F.dropout), ""),
-        (lambda *qkv: by_ops(*qkv, between=lambda p: p.bfloat16().float()), ""),
-        (lambda q, k, v: band_apply(band_scores(q, k, 2, 1, fill=-inf).softmax(-1), v, 1, 2), ""),
-        (lambda q, k, v: band_apply(band_scores(q, k, 2, 1, fill=-inf).softmax(-2), v, 2, 1), ""),
+        (lambda *qkv: by_ops(*qkv, between=F.dropout), None),
+        (lambda *qkv: by_ops(*qkv, between=lambda p: p.bfloat16().float()), None),
+        (lambda q, k, v: band_apply(band_scores(q, k, 2, 1, fill=-inf).softmax(-1), v, 1, 2), None),
+        (lambda q, k, v: band_apply(band_scores(q, k, 2, 1, fill=-inf).softmax(-2), v, 2, 1), None),
     ],
 )
 def test_the_band_ops_stay_where_one_op_would_differ(function, reason):
     rewritten = rewritten_like_eager(function, *inputs())
     assert not rewritten.kinds
-    assert reason in rewritten.reasons("window_attention")
+    assert_reason(rewritten, "window_attention", reason)

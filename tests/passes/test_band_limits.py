@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxfuse
 from tests.passes.bands import calls, clamped, dots, neighbours, pair, sliced_dots, windows
-from tests.passes.harness import Rewritten, assert_like_eager, rewritten_like_eager
+from tests.passes.harness import Rewritten, assert_like_eager, assert_reason, rewritten_like_eager
 from tests.passes.test_band_apply import triangles, unfold_matmul
 from tests.passes.test_band_scores import full_gathered, loop_into_buffer, loop_of_slices, unfold_einsum
 
@@ -44,14 +44,14 @@ NEAR_MISSES = {
     "read twice": (product_read_twice, "also read by amax"),
     "clamped short": (lambda x, y: einsum("bid,biwd->biw", x, y[:, neighbours(x).clamp(0, 11)]), "edge"),
     "wrapped short": (lambda x, y: einsum("bid,biwd->biw", x, y[:, neighbours(x) % 12]), "edge"),
-    "two fills": (two_fills, ""),
-    "keys change": (keys_change_in_the_loop, ""),
-    "stray entry": (one_stray_entry, ""),
-    "scales differ": (lambda x, y: torch.stack([dots(x, y.roll(k, 1)) * k for k in (2, 3)], -1), ""),
-    "strided windows": (lambda x, y: einsum("bid,bidw->biw", x[:, :6], y.unfold(1, 3, 2)), ""),
-    "convolution": (lambda x, y: einsum("bwd,bidw->bid", x[:, :6], windows(y)), ""),
-    "only causal": (lambda x, y: (x @ y.mT).tril() @ y, ""),
-    "not zero outside": (lambda x, y: (x @ y.mT).tril(1).triu(-1).exp() @ y, ""),
+    "two fills": (two_fills, None),
+    "keys change": (keys_change_in_the_loop, None),
+    "stray entry": (one_stray_entry, None),
+    "scales differ": (lambda x, y: torch.stack([dots(x, y.roll(k, 1)) * k for k in (2, 3)], -1), None),
+    "strided windows": (lambda x, y: einsum("bid,bidw->biw", x[:, :6], y.unfold(1, 3, 2)), None),
+    "convolution": (lambda x, y: einsum("bwd,bidw->bid", x[:, :6], windows(y)), None),
+    "only causal": (lambda x, y: (x @ y.mT).tril() @ y, None),
+    "not zero outside": (lambda x, y: (x @ y.mT).tril(1).triu(-1).exp() @ y, None),
 }
 
 
@@ -60,7 +60,7 @@ def test_near_miss(name):
     function, reason = NEAR_MISSES[name]
     rewritten = rewritten_like_eager(function, *pair())
     assert "band" not in rewritten.kinds
-    assert reason in rewritten.reasons("band")
+    assert_reason(rewritten, "band", reason)
 
 
 def test_a_write_after_the_band_stays():
@@ -142,3 +142,43 @@ def test_windows_that_a_whole_batch_shares_stay_a_matmul(target):
     inputs = torch.empty(12, 64, 64, 64, device="meta"), torch.empty(127, 64, device="meta")
     report = fxfuse.explain(relative, inputs, target=target)
     assert not report.rewrites and "no clear gain" in report.declined[0].reason
+
+
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
+def test_values_beyond_the_last_window_may_be_nan(kernels, device):
+    def function(p, v):
+        return einsum("biw,bidw->bid", p, v[:, : 13 + 8].unfold(1, 9, 1))
+
+    p, v = randn(2, 13, 9, device=device), randn(2, 40, 3, device=device)
+    v[:, 21:] = torch.nan
+    assert rewritten_like_eager(function, p, v, kernels=kernels).kinds == ["band"]
+
+
+@pytest.mark.parametrize("unread", [0, -1])
+def test_a_step_on_the_keys_skips_rows_that_no_window_reaches(unread):
+    def function(x, y):
+        return torch.stack([dots(x, y[:, k : k + 9].sqrt()) for k in (1, 2, 3)], -1)
+
+    x, y = randn(2, 9, 3), torch.rand(2, 13, 3) + 1
+    y[:, unread] = 0
+    assert rewritten_like_eager(function, x, y).kinds == ["band"]
+
+
+def test_a_step_on_a_row_with_no_key_stays_in_training():
+    def function(x, y):
+        return torch.stack([F.pad(dots(x[:, :-k].sqrt(), y[:, k:]), (0, k)) for k in (1, 2, 3)], -1)
+
+    x, y = torch.rand(2, 2, 13, 3) + 1
+    x[:, -1] = 0
+    assert "band" not in rewritten_like_eager(function, x, y).kinds
+    assert "band" in rewritten_like_eager(function, x, y, gradients=False).kinds
+
+
+@pytest.mark.parametrize("nan, fires", [(0.0, True), (0.5, False)])
+def test_nan_to_num_may_fill_what_lies_off_the_band(nan, fires):
+    def function(x, y):
+        return ((x @ y.mT).tril(1).triu(-1) / x.norm(dim=-1, keepdim=True)).nan_to_num(nan) @ y
+
+    x, y = pair()
+    x[:, 4] = 0
+    assert ("band" in rewritten_like_eager(function, x, y, gradients=False).kinds) == fires

@@ -189,7 +189,7 @@ def test_other_joins(join, keepdim):
         return join([(x[0] * y[0].roll(k, 0)).sum(-1, keepdim=keepdim) for k in OFFSETS])
 
     end_to_end = join is (torch.vstack if keepdim else torch.hstack)
-    assert "band" in rewritten_like_eager(function, *pair()).kinds or end_to_end
+    assert ("band" in rewritten_like_eager(function, *pair()).kinds) != end_to_end
 
 
 @pytest.mark.parametrize(

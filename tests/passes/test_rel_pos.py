@@ -221,3 +221,13 @@ def test_a_term_added_under_no_grad_keeps_the_scores_gradient():
         return scores
 
     assert KIND not in rewritten_like_eager(function, *inputs()).kinds
+
+
+def test_a_query_that_its_terms_hide_gives_zeros_as_in_sdpa():
+    def function(q, k, v, rows, columns):
+        bias = (rows[..., None] + columns[..., None, :]).flatten(-2)
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, bias)
+
+    rows, columns = torch.randn(2, 2, 12, 3), torch.randn(2, 2, 12, 4)
+    rows[0, 0, 3] = columns[1, 1, 7] = rows[0, 1, 2, 1] = -torch.inf
+    assert rewritten_like_eager(function, *torch.randn(3, 2, 2, 12, 8), rows, columns).kinds == ["rel_pos"]

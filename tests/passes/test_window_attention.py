@@ -531,3 +531,70 @@ def test_plain_causal_attention_becomes_torchs_own(lower, trains, calls_sdpa):
     )
     assert [x.implementation for x in rewritten.findings.rewrites] == ["causal SDPA (PyTorch)"]
     assert ("fxfuse" not in rewritten.graphs[-1].code) == calls_sdpa
+
+
+@pytest.mark.parametrize("dynamic", [True, False])
+@pytest.mark.parametrize(
+    "hidden", [lambda gap: gap < -30, lambda gap: gap > 30, lambda gap: (gap < -30) | (gap % 2 == 1)]
+)
+def test_an_open_window_holds_on_both_sides_of_its_bound(hidden, dynamic):
+    def function(q, k, v):
+        return attend(q, k, v, ~hidden(distance(q, k)))
+
+    rewritten = Rewritten(function, dynamic=dynamic)
+    for length in (50, 31, 12, 5):
+        assert_like_eager(function, rewritten, *qkv(length))
+    assert rewritten.kinds[0] == KIND and len(rewritten.graphs) == (1 if dynamic else 4)
+
+
+def test_an_open_window_may_have_a_symbolic_bound():
+    def function(q, k, v, bound):
+        return attend(q, k, v, distance(q, k) <= bound, torch.finfo(q.dtype).min)
+
+    rewritten = Rewritten(function, dynamic=True)
+    for length, bound in ((N, 3), (6, 40), (N, -3), (7, -30), (N, 0)):
+        assert_like_eager(function, rewritten, *qkv(length), bound)
+    assert rewritten.kinds == [KIND] * len(rewritten.graphs)
+
+
+@pytest.mark.parametrize("reads_weights", [False, True])
+def test_nan_to_num_clears_a_row_that_a_bias_hides(reads_weights):
+    def function(q, k, v, bias):
+        weights = (q @ k.mT + bias[:, None, None]).masked_fill(~near(q, k), -INF).softmax(-1)
+        return weights.nan_to_num(0.0) @ v, weights if reads_weights else None
+
+    assert KIND in rewritten_like_eager(function, *qkv(), padding().float().log(), gradients=False).kinds
+
+
+@pytest.mark.parametrize("visible", [near, BANDS["up to i"]])
+def test_nan_to_num_clears_a_query_of_nan_but_no_value(visible):
+    def function(q, k, v):
+        return SPELLINGS["nan_to_num"](q, k, v, visible(q, k))
+
+    q, k, v = qkv()
+    q[0, 1, 5] = math.nan
+    assert_fused(function, q, k, v, gradients=False)
+    v[1, 2, 3, 0] = math.nan
+    assert Rewritten(function)(q, k, v)[1, 2, 3, 0].isnan()
+
+
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
+@pytest.mark.parametrize("depth", [3, 4])
+def test_a_hidden_key_may_be_nan(depth, kernels, device):
+    def function(q, k, v, real):
+        k = k / k.norm(dim=-1, keepdim=True)
+        return attend(q, k, v, near(q, k).to(device) & real[:, None, None], LOWEST)
+
+    q, k, _ = qkv()
+    inputs = q, k * padding()[:, None, :, None], torch.randn(2, 4, N, depth), padding()
+    assert_fused(function, *(x.to(device) for x in inputs), gradients=False, kernels=kernels)
+
+
+def test_a_cap_over_a_divisor_that_may_be_zero_stays():
+    def function(q, k, v, by):
+        return (q @ k.mT / by).tanh().masked_fill(~near(q, k), -INF).softmax(-1) @ v
+
+    assert (
+        KIND
+        not in rewritten_like_eager(function, *qkv(), torch.arange(N)[:, None] % 2, gradients=False).kinds
+    )

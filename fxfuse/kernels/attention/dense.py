@@ -49,11 +49,20 @@ def logits_of(q: Tensor, k: Tensor, bias: Tensor, scale: float) -> Tensor:
     return Factor(k.mT).add_product_(q.new_empty(*q.shape[:3], k.shape[2]).copy_(bias), q, scale)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """The result and the log-sum-exp. A row whose bias is all -inf gives zeros, and any log-sum-exp."""
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float, is_mask: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The result and the log-sum-exp. A row whose bias is all -inf gives zeros, and any log-sum-exp.
+
+    With `is_mask`, -inf hides even a score that is NaN, as `masked_fill` does.
+    """
     if flash_serves(q, v):
-        return cpu_flash(q, k, v, bias, scale)
+        out, log_sum = cpu_flash(q, k, v, bias, scale)
+        if not (is_mask and math.isnan(out[..., 0].sum())):
+            return out, log_sum
     logits = logits_of(q, k, bias, scale)
+    if is_mask:
+        logits.masked_fill_(bias.isneginf(), -torch.inf)
     top, weights = logits.amax(3, keepdim=True), logits.softmax(3)
     out = (by_key_head(weights, v) @ v).view(*q.shape[:3], -1).masked_fill_(top.isneginf(), 0)
     return out, top - weights.amax(3, keepdim=True).log()  # logsumexp is slow on -inf

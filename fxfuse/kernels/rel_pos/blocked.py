@@ -119,6 +119,8 @@ def backward(
     q, k, v, rows, columns = operands
     grad_q, grad_k, grad_v, grad_rows, grad_columns = gradients
     scratch = log_sum.new_empty(0)
+    is_blind = torch.minimum(rows.amax(3, keepdim=True), columns.amax(3, keepdim=True)).isneginf()
+    may_be_blind = not q.is_cpu or bool(is_blind.any())  # to ask a GPU would be to wait for it
     for heads, blocks in _steps(q, k, k.shape[2], step_elements(q)):
         step_k, step_v = _wide(heads, k, v)
         sum_k, sum_v = torch.zeros_like(step_k), torch.zeros_like(step_v)
@@ -127,6 +129,8 @@ def backward(
             step_grad, step_out, step_q, step_rows, step_columns = _wide(i, grad, out, q, rows, columns)
             logits = _logits(step_q, for_scores, step_rows, step_columns, scale, scratch)
             weights = torch.softmax(logits, 3, out=logits)
+            if may_be_blind:
+                weights.masked_fill_(is_blind[i], 0)
             grad_q[i], part_k, part_v, grad_logits = gradients_from_weights(
                 step_grad, step_q, step_k, keys, values, step_out, weights, scale
             )

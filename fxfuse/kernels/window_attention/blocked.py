@@ -133,7 +133,7 @@ def forward(operands: Sequence[Tensor], window: Window, scale: float, out: Tenso
             unshifted = normalise_if_safe(*sums, queries.view(out), queries.view(log_sum))
             if unshifted:
                 continue
-        step_out, step_log_sum = attend(step_q, step_k, step_v, mask, scale)
+        step_out, step_log_sum = attend(step_q, step_k, step_v, mask, scale, is_mask=True)
         if window.may_be_blind:
             step_log_sum.masked_fill_(mask.amax(-1, keepdim=True).isneginf(), torch.inf)
         queries.view(out).copy_(step_out)

@@ -93,8 +93,9 @@ def window_forward(
     for start in range(tl.maximum(low, 0), stop, STEP):
         met = _rows(strand, start, STEP)
         logits = flash.logits_of(query_tile, tiles.load(k, key_head, met, DEPTH), scale, 0.0, PRECISION)
-        if padding is not None:
-            logits += _padding_term(padding, padding_batch_stride, padding_head_stride, head, met)[None, :]
+        if padding is not None:  # a padded key may be NaN, which adding -inf would not hide
+            term = _padding_term(padding, padding_batch_stride, padding_head_stride, head, met)[None, :]
+            logits = tl.where(term < 0, term, logits)
         logits = _in_window(logits, start, low, width, strand)
         state = flash.softmax_step(state, logits, tiles.load(v, key_head, met, VALUE_DEPTH), PRECISION)
     flash.finish_softmax(

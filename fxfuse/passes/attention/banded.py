@@ -44,7 +44,9 @@ def with_band_ops(
         return None  # a query with no visible key has weight on every key, and copies have their own dropout
     require_views(site, attention, [*(bias.element for bias in biases), *([weights] if weights else [])])
     first, last = (site.facts.pin(end) for end in (window.band.first, window.band.last))
-    banded = _Banded(site, operands, window, biases, range(first, last + 1, window.band.step))
+    banded = _Banded(
+        site, operands, window, biases, range(first, last + 1, window.band.step), attention.clears_nan
+    )
     before, (scoring, design), (applying, _) = as_written(site, attention, operands), *banded.costs()
     build: Build
     if weights:
@@ -80,6 +82,7 @@ class _Banded:
     window: Window
     biases: list[Bias]
     offsets: range
+    clears_nan: bool
 
     def costs(self) -> tuple[tuple[Cost, str], tuple[Cost, str]]:
         """Of the weights and of their product with the values, each with the name of its design."""
@@ -115,6 +118,7 @@ class _Banded:
 
     def attended(self, emit: Emitter) -> Labeled:
         weights, _, is_blind = self._weights(emit)
+        weights = weights.nan_to_num(0.0) if self.clears_nan else weights
         v = self.operands.v(emit, for_each_query_head=True)
         result = band_apply(weights.to(v.dtype), v, offsets=self.offsets, kernels=self.site.options.kernels)
         if is_blind is not None:
@@ -125,10 +129,9 @@ class _Banded:
     def dense_weights(self, emit: Emitter) -> Labeled:
         weights, columns, is_blind = self._weights(emit)
         weights, keys = weights.to(self.operands.result_dtype), self._count(emit, self.operands.keys)
+        outside = weights[..., :1].detach() * 0  # a row of NaN is NaN off the band too
         # Columns off the ends repeat the nearest one, with a weight of zero.
-        dense = weights.new_zeros(*weights.shape[:-1], keys).scatter_add_(
-            -1, columns.expand_as(weights), weights
-        )
+        dense = outside.expand(*weights.shape[:-1], keys).scatter_add(-1, columns.expand_as(weights), weights)
         if is_blind is not None:
             dense = torch.where(is_blind, torch.ones_like(weights[..., :1]) * self._blind_weight(keys), dense)
         return self.operands.result(emit, dense)

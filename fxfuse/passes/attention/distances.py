@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,10 +14,12 @@ from fxfuse.ir.conditions import (
     AllOf,
     Condition,
     Flag,
+    Leaf,
     NotNegative,
     all_of,
     any_of,
     either,
+    leaves_of,
     negation,
     not_negative,
 )
@@ -26,7 +28,6 @@ from fxfuse.ir.sizes import Size, quotient, tidy
 from fxfuse.ir.terms import Element
 from fxfuse.passes.lift.facts import Facts
 
-Leaf = NotNegative | Flag
 _MOST_CELLS = 4096
 
 
@@ -54,14 +55,6 @@ class Cell(NamedTuple):
     interval: int
     residue: int
     outcomes: tuple[bool, ...]
-
-
-def leaves_of(condition: Condition) -> Iterator[Leaf]:
-    if isinstance(condition, (NotNegative, Flag)):
-        yield condition
-    else:
-        for part in condition.parts:
-            yield from leaves_of(part)
 
 
 def axes_of(leaf: Leaf) -> set[Axis]:

@@ -27,6 +27,7 @@ from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Term
 from fxfuse.ir.values import Op, Value
 from fxfuse.passes.attention.evaluated import evaluated_levels
 from fxfuse.passes.lift.integers import condition_of, opened, position_of
+from fxfuse.passes.lift.memo import remembered
 from fxfuse.passes.lift.reader import Reader, producer, whole
 from fxfuse.passes.lift.step import replaced
 from fxfuse.passes.site import Decline, Site
@@ -83,14 +84,16 @@ class Masks:
     def __init__(self, site: Site) -> None:
         # What is made of literals and booleans has no gradient to lose at a grad-mode switch.
         self._reader = _MaskReader(site.mode._replace(grad=False), site.facts)
+        self.memo = self._reader.memo
 
+    @remembered
     def levels(self, term: Term, depth: int = _DEPTH) -> Levels | None:
         """Each value that the term may take, and when it does."""
         if not depth or (isinstance(term, Element) and term.value.fake.requires_grad):
             return None
         if isinstance(term, Element) and term.dtype == torch.bool:
             return chosen(self.condition(term, depth), {True: TRUE}, {False: TRUE})
-        return self._computed(opened(self._reader, term), depth - 1)
+        return self._levels_behind(term, depth)
 
     def condition(self, decides: Condition | Element, depth: int = _DEPTH) -> Condition:
         """When an element is not zero. Each flag in it is as early a tensor as there is."""
@@ -102,11 +105,15 @@ class Masks:
             join = all_of if isinstance(decides, AllOf) else any_of
             return join(self.condition(part, depth) for part in decides.parts)
         assert isinstance(decides.element, Element)
-        levels = self._computed(opened(self._reader, decides.element), depth - 1) if depth else None
+        levels = self._levels_behind(decides.element, depth)
         earliest = decides.element if levels else self._earliest(decides.element)
         if (levels := levels or evaluated_levels(earliest)) is None:
             return Flag(earliest, decides.wanted)
         return any_of(when for level, when in levels.items() if bool(level) == decides.wanted)
+
+    @remembered
+    def _levels_behind(self, term: Term, depth: int = _DEPTH) -> Levels | None:
+        return self._computed(opened(self._reader, term), depth - 1) if depth else None
 
     def _earliest(self, element: Element) -> Element:
         while isinstance(earlier := self._reader.define(element), Element) and earlier.is_plain:

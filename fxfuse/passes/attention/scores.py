@@ -11,6 +11,7 @@ from fxfuse.ir.terms import Element, Total
 from fxfuse.ir.values import Op
 from fxfuse.kernels.dtypes import DTYPES
 from fxfuse.passes.algebra.expander import Expander
+from fxfuse.passes.algebra.poles import may_be_zero
 from fxfuse.passes.algebra.product import Product, product_of
 from fxfuse.passes.attention.endings import Attention
 from fxfuse.passes.attention.logits import Addend, LogitReader
@@ -77,6 +78,8 @@ def _capped(site: Site, key: Index, element: Element, cap: Product) -> Scores | 
     scores = _scores(site, key, inner.addends[0]) if len(inner.addends) == 1 and not inner.is_masked else None
     if scores is None or scores.cap:
         return None
+    if any(may_be_zero(x.value, x.time) for x in scores.scale.divisors):
+        return None  # tanh makes 1 of an infinite score, but infinite queries would give NaN
     site.reader.passed.add(op)
     return replace(scores, cap=cap, ops=(*scores.ops, *inner.ops, op))
 

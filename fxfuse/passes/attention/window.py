@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxfuse.ir.conditions import FALSE, TRUE, AllOf, Condition, Flag, NotNegative, all_of, negation
-from fxfuse.ir.index import Axis, axes_in
+from fxfuse.ir.conditions import FALSE, TRUE, AllOf, Condition, Flag, NotNegative, all_of, leaves_of, negation
+from fxfuse.ir.index import axes_in
 from fxfuse.ir.sizes import Size, product, tidy
 from fxfuse.ir.terms import Element
-from fxfuse.passes.attention.distances import Band, Distances, NoBand, leaves_of, relates
+from fxfuse.passes.attention.distances import Band, Distances, NoBand, relates
 from fxfuse.passes.attention.endings import Attention
 from fxfuse.passes.attention.logits import UNMASKED, Level
 from fxfuse.passes.attention.operands import Operands, require_views
+from fxfuse.passes.band.grid import Grid
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.site import Decline, Site
@@ -36,8 +37,8 @@ class Window:
     def is_padded(self) -> bool:
         return self.band.padding != TRUE
 
-    def reach(self, operands: Operands) -> tuple[Size, Size, Size]:
-        """`left`, `right` and `shift`. An open end reaches past every key."""
+    def reach(self, site: Site, operands: Operands) -> tuple[Size, Size, Size]:
+        """`left`, `right` and `shift`. An open end reaches past every key, wherever the other end is."""
         band = self.band
         queries, keys = (product(axis.size for axis in axes) for axes in (operands.queries, operands.keys))
         if band.first is not None and band.last is not None:
@@ -46,9 +47,9 @@ class Window:
                 tidy(band.last - band.first) if band.step == 1 else (band.last - band.first) // band.step,
                 band.first,
             )
-        if band.first is not None:
-            return 0, tidy(queries + keys), band.first
-        return tidy(queries + keys), 0, band.last
+        overhang = band.last if band.first is None else -band.first
+        width = tidy(queries + keys + (overhang if site.facts.not_negative(overhang) else 0))
+        return (width, 0, band.last) if band.first is None else (0, width, band.first)
 
     def keys_per_query(self, site: Site, operands: Operands) -> int:
         """On average, in the example."""
@@ -150,17 +151,8 @@ def _truth(emit: Emitter, condition: Condition, device: torch.device) -> Labeled
         tensor = tensor.to(device, torch.bool)
         return Labeled(tensor if condition.wanted else ~tensor, axes)
     if isinstance(condition, NotNegative):
-        index = condition.index
-        terms = (
-            _positions(emit, axis, device).aligned(index.axes) * emit.size(index.terms[axis])
-            for axis in index.axes
-        )
-        return Labeled(functools.reduce(torch.add, terms) + emit.size(index.constant) >= 0, index.axes)
+        return Grid(emit, device).condition(condition)
     parts = [_truth(emit, part, device) for part in condition.parts]
     axes = tuple(dict.fromkeys(axis for part in parts for axis in part.axes))
     join = torch.logical_and if isinstance(condition, AllOf) else torch.logical_or
     return Labeled(functools.reduce(join, (part.aligned(axes) for part in parts)), axes)
-
-
-def _positions(emit: Emitter, axis: Axis, device: torch.device) -> Labeled:
-    return Labeled(torch.arange(emit.size(axis.size), device=device), (axis,))

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fxfuse.ir.conditions import Flag
+from torch import Tensor
+
+from fxfuse.ir.conditions import Flag, leaves_of
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
+from fxfuse.kernels.attention.reference import for_each_query_head
 from fxfuse.kernels.window_attention.causal import causal_sdpa
 from fxfuse.kernels.window_attention.design import CAUSAL_SDPA, implementation
 from fxfuse.kernels.window_attention.op import window_attention as attend
 from fxfuse.passes.attention.banded import with_band_ops
 from fxfuse.passes.attention.cost import as_written, flash_cost
-from fxfuse.passes.attention.distances import axes_of, leaves_of
+from fxfuse.passes.attention.distances import axes_of
 from fxfuse.passes.attention.endings import Attention, attention_at
 from fxfuse.passes.attention.operands import Operands, before_repeats, operands_of
 from fxfuse.passes.attention.scores import (
@@ -91,21 +94,21 @@ def _obstacle(attention: Attention, scores: Scores, biases: list[Bias], reader: 
 
 
 def _fused(site: Site, attention: Attention, operands: Operands, window: Window) -> Proposal:
-    left, right, shift = window.reach(operands)
+    left, right, shift = window.reach(site, operands)
     example, step, kernels = site.facts.example, window.band.step, site.options.kernels
     queries, keys = site.count(operands.queries), site.count(operands.keys)
     before = as_written(site, attention, operands)
     after = flash_cost(site, operands, min(window.keys_per_query(site, operands) + _BLOCK, keys))
     site.require_gain(before, after)
 
-    def build(emit: Emitter) -> Labeled:
+    def attended(emit: Emitter, v: Tensor) -> Tensor:
         q, scale = operands.q(emit), float(operands.scores.scale.scale)
         if calls_sdpa:
-            return operands.result(emit, causal_sdpa(q, operands.k(emit), operands.v(emit), scale))
-        result = attend(
+            return causal_sdpa(q, operands.k(emit), v, scale)
+        return attend(
             q,
             operands.k(emit),
-            operands.v(emit),
+            v,
             emit.size(left),
             emit.size(right),
             dilation=step,
@@ -115,6 +118,12 @@ def _fused(site: Site, attention: Attention, operands: Operands, window: Window)
             blind=window.blind or "zero",
             kernels=kernels,
         )
+
+    def build(emit: Emitter) -> Labeled:
+        result = attended(emit, v := operands.v(emit))
+        if attention.clears_nan:  # a softmax gives a whole row of NaN or none, so zeros then meet the values
+            cleared = (v.detach() * 0).sum(-2, keepdim=True)
+            result = result.where(~result.isnan(), for_each_query_head(cleared, result))
         return operands.result(emit, result)
 
     design = implementation(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,6 +19,7 @@ from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.lift.reader import Reader, producer
 from fxfuse.passes.lift.step import Step
 
+_IGNORE_NAN = ("nan_to_num", "fmax", "fmin")
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cast": lambda x: x,
     "add": lambda x, y: x + y,
@@ -127,6 +129,18 @@ def folded(number: float, steps: Steps) -> float | None:
         tensor = torch.tensor([number], dtype=torch.float64, device="cpu")
         number = float(step.run([tensor if x is None else x for x in literals]))
     return number
+
+
+def revives_nan(steps: Steps) -> bool:
+    """Whether they may give NaN a value of its own, as `nan_to_num(1)` does.
+
+    A product with a mask is then no choice of zero, since the mask makes NaN of an infinity.
+    """
+    for place, step in enumerate(steps):
+        if step.name in _IGNORE_NAN:
+            own = steps[place:]
+            return folded(0, own) is None or repr(folded(math.nan, own)) not in ("nan", repr(folded(0, own)))
+    return False
 
 
 def _has_symbols(step: Call) -> bool:

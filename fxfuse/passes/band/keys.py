@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fxfuse.ir.conditions import in_range
 from fxfuse.ir.index import Axis, Index, axes_in, extreme, radix_axes
-from fxfuse.ir.sizes import Size, tidy
+from fxfuse.ir.sizes import Size, product, tidy
 from fxfuse.ir.terms import Element
 from fxfuse.kernels.band.arguments import EDGES
 from fxfuse.passes.band.calls import folded
@@ -21,6 +21,8 @@ from fxfuse.passes.band.sample import Sample, every_point
 from fxfuse.passes.lift.facts import Facts
 from fxfuse.passes.lift.step import replaced
 from fxfuse.passes.site import Site
+
+_MOST_DIAGONALS = 2**15  # each is listed
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,9 @@ class KeyFinder:
         facts, size = self.facts, guess.value.shape[dim]
         constants = [conditions for conditions, _ in (*self.reading.constants, *source.constants)]
         row = Index(0, {axis: guess.index[dim].terms[axis] for axis in rows})
+        if self.site.count(columns) > _MOST_DIAGONALS:
+            facts.gave_up = True
+            return None
         for axis in columns:
             facts.pin(axis.size)
         if any(axis in read.element.axes for read in source.reads for axis in columns):
@@ -120,7 +125,10 @@ class KeyFinder:
         if edge is None or not all(facts.within(entry, guess.value.shape[place]) for place, entry in others):
             return None
         start, numbers = self._whole_numbers(offsets, size, edge)
-        key = Index.over(size - start)
+        start, stop, numbers = self._reached(
+            start, size, numbers, product(axis.size for axis in rows), edge, source
+        )
+        key = Index.over(stop - start)
         operand = Operand(replace(guess, index=replaced(guess.index, dim, key + start)), source.steps)
         return Keys(operand, key, rows, columns, numbers, edge, None) if len(set(numbers)) > 1 else None
 
@@ -160,6 +168,19 @@ class KeyFinder:
                         return offset.constant
                     found.append(offset.constant)
         return found[0] if found else None
+
+    def _reached(
+        self, start: Size, stop: Size, offsets: list[int], rows: Size, edge: str, source: Source
+    ) -> tuple[Size, Size, list[int]]:
+        """Leaves out keys that no row reaches. Eager never touches them, so they may hold anything."""
+        if edge == "wrap":
+            return start, stop, offsets
+        end, first = tidy(start + rows + max(offsets)), min(offsets)
+        if self.facts.not_negative(stop - end - 1) and self.facts.not_negative(end - start - 2):
+            stop = end
+        if source.steps and first > 0 and self.facts.not_negative(stop - start - first - 2):
+            return start + first, stop, [offset - first for offset in offsets]
+        return start, stop, offsets
 
     def _whole_numbers(self, offsets: list[Size], size: Size, edge: str) -> tuple[Size, list[int]]:
         """The first row that is needed, and the offsets from there."""

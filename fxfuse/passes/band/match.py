@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from fxfuse.ir.index import Axis, axes_in
+from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op, Value
 from fxfuse.kernels.band.design import Design, describe
@@ -33,6 +34,7 @@ class Code:
     matches: tuple[Match, ...] = ()  # the products that it computes
     sharers: tuple[Op, ...] = ()  # readers of the old product that get code of their own
     share: float = 1  # of the old code's cost
+    is_curved: bool = False  # it applies a step such as `sqrt`, whose gradient may be infinite
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,10 @@ def operand_tensor(operand: Operand, emit: Emitter) -> Labeled:
 
 
 def code_of(operand: Operand) -> Code:
-    return Code(operand.element, partial(operand_tensor, operand), (operand.element.value,))
+    is_curved = not all(step.is_scaling or step.name == "cast" for step in operand.steps)
+    return Code(
+        operand.element, partial(operand_tensor, operand), (operand.element.value,), is_curved=is_curved
+    )
 
 
 class Matcher:
@@ -156,10 +161,19 @@ class Matcher:
             if found is None:
                 continue
             finder = KeyFinder(self.site, reading, axes, found.element, is_apply)
-            if keys := finder.find(1 - side):
+            keys = finder.find(1 - side)
+            if keys and not (found.is_curved and self._has_idle_rows(found, keys)):
                 return Match(self.site, reading, found, keys, axes, is_apply).code(result)
             self.came_close |= finder.came_close
         return None
+
+    def _has_idle_rows(self, rows: Code, keys: Keys) -> bool:
+        """Whether a row that may train has no key, so that eager never applies its steps to it."""
+        if keys.edge != "fill" or not any(map(self.site.may_train, rows.values)):
+            return False
+        count, length = (product(axis.size for axis in axes) for axes in (leaves(keys.rows), keys.key.axes))
+        margins = max(keys.offsets), length - count - min(keys.offsets)
+        return not all(map(self.site.facts.not_negative, margins))
 
     def _rows(self, reading: Reading, side: int, axes: Sequence[Axis], is_apply: bool) -> Code | None:
         operand = row_operand(self.site, reading, side, axes, any_order=is_apply)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fxfuse.ir.conditions import FALSE, negation
 from fxfuse.ir.terms import Element, Gathered, Number, Pointwise, Term
-from fxfuse.passes.band.calls import Steps, as_step, call_of, folded
+from fxfuse.passes.band.calls import Steps, as_step, call_of, folded, revives_nan
 from fxfuse.passes.band.candidates import is_boolean
 from fxfuse.passes.band.positions import Branches, Conditions, branches_of, gathered, has_flags, mask_of
 from fxfuse.passes.lift.integers import constant_of
@@ -53,7 +53,9 @@ def paths_of(reader: Reader, term: Term) -> list[Path]:
         if isinstance(path.end, Element):
             seen.add(producer(path.end.value, path.end.time))
             path = replace(path, trail=(*path.trail, Stop(path.end, len(path.conditions), len(path.steps))))
-        if visits < _VISITS_PER_OP * len(seen) and (onward := _onward(reader, path)) is not None:
+        may_go_on = visits < _VISITS_PER_OP * len(seen)
+        reader.facts.gave_up |= not may_go_on
+        if may_go_on and (onward := _onward(reader, path)) is not None:
             pending += reversed(onward)
             seen.update(range(2, len(onward)))  # a list of offsets is one op with many branches
         else:
@@ -68,7 +70,7 @@ def _onward(reader: Reader, path: Path) -> list[Path] | None:
     if isinstance(term, Gathered):
         branches = gathered(reader, term, path.conditions)
     else:
-        branches = branches_of(reader, term) or _masked(reader, term)
+        branches = branches_of(reader, term) or (None if revives_nan(path.steps) else _masked(reader, term))
     if branches:
         taken = (branch for branch in branches if FALSE not in branch[0])
         return [replace(path, end=end, conditions=path.conditions + conditions) for conditions, end in taken]

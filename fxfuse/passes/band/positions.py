@@ -13,6 +13,7 @@ from fxfuse.ir.index import Index
 from fxfuse.ir.terms import Choice, Element, Gathered, Joined, Pointwise, Position, Term
 from fxfuse.passes.band.prover import never
 from fxfuse.passes.lift.integers import condition_of, deciding, opened, position_of
+from fxfuse.passes.lift.memo import remembered
 from fxfuse.passes.lift.reader import Reader
 
 Conditions = tuple[Condition, ...]
@@ -58,7 +59,7 @@ def gathered(reader: Reader, term: Gathered, given: Conditions) -> Branches | No
             entries.append([((), entry)])
             continue
         cases: list[tuple[Conditions, Index]] = []
-        for conditions, position in _positions(reader, entry, _DEPTH) or ():
+        for conditions, position in _positions(reader, entry) or ():
             if never(reader.facts, negation(in_range(position, size)), *conditions, *given):
                 cases.append((conditions, position))
             elif term.wraps_negative and reader.facts.within(position + size, 2 * size):
@@ -70,14 +71,15 @@ def gathered(reader: Reader, term: Gathered, given: Conditions) -> Branches | No
         (sum((own for own, _ in case), ()), Element(term.value, tuple(entry for _, entry in case), term.time))
         for case in itertools.islice(itertools.product(*entries), _MOST_CASES + 1)
     ]
-    return found if 0 < len(found) <= _MOST_CASES else None
+    return _capped(reader, found)
 
 
 def depends_on_data(reader: Reader, term: Gathered) -> list[Element]:
-    return [x for x in term.index if isinstance(x, Element) and _positions(reader, x, _DEPTH) is None]
+    return [x for x in term.index if isinstance(x, Element) and _positions(reader, x) is None]
 
 
-def _positions(reader: Reader, term: Term, depth: int) -> list[tuple[Conditions, Index]] | None:
+@remembered
+def _positions(reader: Reader, term: Term, depth: int = _DEPTH) -> list[tuple[Conditions, Index]] | None:
     if (position := position_of(reader, term)) is not None:
         return [((), position)]
     term = opened(reader, term)
@@ -91,13 +93,22 @@ def _positions(reader: Reader, term: Term, depth: int) -> list[tuple[Conditions,
             if (cases := _positions(reader, branch, depth - 1)) is None:
                 return None
             found += [(conditions + own, position) for own, position in cases]
+            if len(found) > _MOST_CASES:
+                break
     elif isinstance(term, Pointwise) and not term.dtype.is_floating_point:
         for case in itertools.product(*(_positions(reader, x, depth - 1) or () for x in term.operands)):
             position = position_of(reader, replace(term, operands=tuple(Position(x) for _, x in case)))
-            if position is None or len(found) > _MOST_CASES:
+            if position is None:
                 return None
             found.append(((all_of(part for own, _ in case for part in own),), position))
-    return found or None
+            if len(found) > _MOST_CASES:
+                break
+    return _capped(reader, found)
+
+
+def _capped(reader: Reader, cases: list[Any]) -> list[Any] | None:
+    reader.facts.gave_up |= len(cases) > _MOST_CASES
+    return cases if 0 < len(cases) <= _MOST_CASES else None
 
 
 def _listed(element: Element) -> list[tuple[Conditions, Index]] | None:

@@ -68,6 +68,7 @@ class _Search:
             return True
         choices += later
         if not choices or self.steps > _MOST_STEPS:
+            self.facts.gave_up |= bool(choices)
             return False
         return all(self.refutes([part], choices[1:], rows) for part in choices[0].parts)
 

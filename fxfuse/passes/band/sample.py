@@ -12,6 +12,7 @@ import numpy as np
 
 from fxfuse.ir.conditions import AllOf, AnyOf, Condition, NotNegative
 from fxfuse.ir.index import Atom, Axis, Extreme, Index, Quotient, Remainder
+from fxfuse.ir.sizes import product
 from fxfuse.passes.lift.facts import Facts
 
 _RANDOM_POINTS = 24
@@ -43,8 +44,12 @@ def _atom_range(facts: Facts, atom: Atom) -> list[int]:
 
 def every_point(facts: Facts, axes: Sequence[Axis]) -> dict[Axis, Any]:
     """Arrays of the axes' values, with the last axis running fastest."""
-    grid = np.indices([facts.example(axis.size) for axis in axes])
-    return {axis: values.ravel() for axis, values in zip(axes, grid)}
+    return point_at(facts, axes, np.arange(facts.example(product(axis.size for axis in axes))))
+
+
+def point_at(facts: Facts, axes: Sequence[Axis], position: Any) -> dict[Axis, Any]:
+    """The axes' values at a flat position, or at an array of them."""
+    return dict(zip(axes, np.unravel_index(position, [facts.example(axis.size) for axis in axes])))
 
 
 def samples(facts: Facts, axes: Sequence[Axis]) -> Iterator[Sample]:

@@ -21,24 +21,33 @@ from fxfuse.ir.conditions import (
     any_of,
     in_range,
     is_zero,
+    leaves_of,
     negation,
 )
 from fxfuse.ir.index import Axis, Index, axes_in, flat_position
+from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Choice, Element, Pointwise, Term
-from fxfuse.passes.band.calls import as_step, call_of, folded
+from fxfuse.passes.band.calls import as_step, call_of, folded, revives_nan
 from fxfuse.passes.band.positions import mask_of
 from fxfuse.passes.band.prover import never
-from fxfuse.passes.band.sample import Sample, every_point
+from fxfuse.passes.band.sample import Sample, point_at
 from fxfuse.passes.lift.facts import Facts
-from fxfuse.passes.lift.integers import condition_of, constant_of, deciding, opened
+from fxfuse.passes.lift.integers import condition_of, constant_of, deciding, manageable, opened
+from fxfuse.passes.lift.memo import remembered
 from fxfuse.passes.lift.reader import Reader
 
 _DEPTH = 12
 _MOST_CASES = 16
+_NEAR = 4096  # keys; to try them all would take time in the length
 
 
+@remembered
 def support_of(reader: Reader, term: Term, depth: int = _DEPTH) -> Condition:
     """Where this fails, the term is zero. It has flags for what only the data can tell."""
+    return manageable(reader, _support(reader, term, depth)) or TRUE
+
+
+def _support(reader: Reader, term: Term, depth: int) -> Condition:
     if isinstance(term, Element) and term.dtype == torch.bool:
         return condition_of(reader, term)
     term = opened(reader, term)
@@ -56,10 +65,12 @@ def support_of(reader: Reader, term: Term, depth: int = _DEPTH) -> Condition:
             return any_of(when for when, value in cases if value != 0)
         return any_of(support_of(reader, operand, depth - 1) for operand in term.operands)
     step = (call := call_of(reader, term)) and call.dtype.is_floating_point and as_step(call)
-    return support_of(reader, step[1], depth - 1) if step and folded(0, (step[0],)) == 0 else TRUE
+    keeps_zeros = step and folded(0, (step[0],)) == 0 and not revives_nan((step[0],))
+    return support_of(reader, step[1], depth - 1) if step and keeps_zeros else TRUE
 
 
-def _cases(reader: Reader, term: Term, depth: int) -> list[tuple[Condition, Any]] | None:
+@remembered
+def _cases(reader: Reader, term: Term, depth: int = _DEPTH) -> list[tuple[Condition, Any]] | None:
     """The numbers or elements that the term may be. Masks are also made by subtracting triangles."""
     if isinstance(term, Element) and (mask := mask_of(reader, term)) is not None:
         return [(mask, 1), (negation(mask), 0)]
@@ -73,10 +84,13 @@ def _cases(reader: Reader, term: Term, depth: int) -> list[tuple[Condition, Any]
     first, second = (_cases(reader, x, depth - 1) or [(TRUE, _identity(reader, x))] for x in operands)
     if isinstance(term, Choice):
         sides = (decides := deciding(reader, term), first), (negation(decides), second)
-        return [(all_of([taken, when]), value) for taken, side in sides for when, value in side]
-    pairs = list(itertools.product(first, second))
-    subtracts = isinstance(term, Pointwise) and term.name == "sub"
-    cases = [(all_of([mine, other]), _sum(a, b, subtracts)) for (mine, a), (other, b) in pairs]
+        cases = [(all_of([taken, when]), value) for taken, side in sides for when, value in side]
+    else:
+        pairs, subtracts = (
+            itertools.product(first, second),
+            isinstance(term, Pointwise) and term.name == "sub",
+        )
+        cases = [(all_of([mine, other]), _sum(a, b, subtracts)) for (mine, a), (other, b) in pairs]
     return cases if len(cases) <= _MOST_CASES else None
 
 
@@ -113,20 +127,38 @@ def flat(axes: tuple[Axis, ...]) -> Index:
 
 def diagonals_of(facts: Facts, support: Condition, rows: tuple[Axis, ...], loop: Index) -> range | None:
     """The values of `loop - row` at which the support may hold, if it leaves out both far corners."""
-    points, distance = every_point(facts, axes_in([loop])), loop - flat(rows)
-    every_row = every_point(facts, rows)
-    count, seen = len(every_row[rows[0]]), []
+    distance, keys, seen = loop - flat(rows), axes_in([loop]), []
+    count, length = (facts.example(product(axis.size for axis in axes)) for axes in (rows, keys))
     for row in (0, count // 2, count - 1):
-        sample = Sample(facts, {**points, **{axis: values[row] for axis, values in every_row.items()}})
+        at_row = point_at(facts, rows, row)
+        near = _landmarks(facts, support, at_row, keys, [0, row, row + length - count, length - 1])
+        sample = Sample(facts, {**point_at(facts, keys, near), **at_row})
         distances = sample.value(distance)
         seen.append(distances[np.broadcast_to(sample.holds(support), distances.shape)])
     found = np.unique(np.concatenate(seen))
-    if len(found) < 2 or found[0] == 1 - count or found[-1] == len(distances) - 1:
+    if len(found) < 2 or found[0] == 1 - count or found[-1] == length - 1:
         return None
     band = range(int(found[0]), int(found[-1]) + 1, int(np.gcd.reduce(np.diff(found))))
     outside = negation(in_range(distance - band.start, band.stop - band.start))
     between = negation(is_zero((distance - band.start).divmod(band.step)[1]))
-    return band if never(facts, outside, support) and never(facts, between, support) else None
+    if never(facts, outside, support) and never(facts, between, support):
+        return band
+    facts.gave_up |= len(near) < length
+    return None
+
+
+def _landmarks(
+    facts: Facts, support: Condition, at_row: dict[Axis, Any], keys: tuple[Axis, ...], places: list[int]
+) -> Any:
+    """The keys near these places, and near those at which a comparison in the support turns."""
+    start = Sample(facts, {**dict.fromkeys(keys, 0), **at_row})
+    for leaf in leaves_of(support):
+        if isinstance(leaf, NotNegative) and (slope := facts.example(leaf.index.terms.get(keys[-1], 0))):
+            places = [*places, -start.value(leaf.index) // slope]
+    length = facts.example(product(axis.size for axis in keys))
+    pages = {place // _NEAR + step for place in places for step in (-1, 0, 1)}
+    spans = (np.arange(page * _NEAR, min((page + 1) * _NEAR, length)) for page in sorted(pages) if page >= 0)
+    return np.concatenate(list(spans))
 
 
 def has_flag_over(condition: Condition, *groups: Iterable[Axis]) -> bool:

@@ -20,6 +20,7 @@ class Facts:
         self._symbols = symbols
         self.assumed: list[sympy.Basic] = []
         self.pins_a_size = False
+        self.gave_up = False  # a search reached its cap, so the match may have missed a proof
 
     def example(self, size: Any) -> Any:
         """For costs and for choices among sound rewrites. It assumes nothing."""

@@ -19,6 +19,7 @@ from fxfuse.ir.conditions import (
     any_of,
     either,
     is_zero,
+    leaf_count,
     negation,
     not_negative,
 )
@@ -26,9 +27,11 @@ from fxfuse.ir.index import Index, extreme
 from fxfuse.ir.sizes import never_negative
 from fxfuse.ir.terms import Choice, Element, Gathered, Number, Pointwise, Position, Term
 from fxfuse.passes.lift.arithmetic import is_whole
+from fxfuse.passes.lift.memo import remembered
 from fxfuse.passes.lift.reader import Reader
 
 _DEPTH = 48  # a mask is a few ops deep; this stops the walk into a model's activations
+_MOST_LEAVES = 512
 _EXACT_UP_TO = {
     torch.int16: 2**15 - 1, torch.int8: 127, torch.float32: 2**24, torch.float16: 2048, torch.bfloat16: 256,
 }  # fmt: skip
@@ -46,14 +49,14 @@ _COMPARISONS: dict[str, Callable[[Index], Condition]] = {
 }
 
 
-def opened(reader: Reader, term: Term) -> Term:
+def opened(reader: Reader, term: Term, depth: int = _DEPTH) -> Term:
     """The term with copies, and gathers by computed indices, looked through.
 
     An element comes back only if nothing more is known of it.
     """
     while True:
         if isinstance(term, Gathered):
-            earlier: Term | None = _gathered(reader, term)
+            earlier: Term | None = _gathered(reader, term, depth - 1) if depth else None
         else:
             earlier = reader.define(term) if isinstance(term, Element) else None
         if earlier is None:
@@ -61,11 +64,11 @@ def opened(reader: Reader, term: Term) -> Term:
         term = earlier
 
 
-def _gathered(reader: Reader, term: Gathered) -> Element | None:
+def _gathered(reader: Reader, term: Gathered, depth: int) -> Element | None:
     """Only if every index is in range: the original raises otherwise."""
     index = []
     for entry, size in zip(term.index, term.value.shape):
-        position = entry if isinstance(entry, Index) else position_of(reader, entry)
+        position = entry if isinstance(entry, Index) else position_of(reader, entry, depth)
         if position is None:
             return None
         if isinstance(entry, Element) and not reader.facts.within(position, size):
@@ -76,9 +79,10 @@ def _gathered(reader: Reader, term: Gathered) -> Element | None:
     return Element(term.value, tuple(index), term.time)
 
 
+@remembered
 def constant_of(reader: Reader, term: Term, depth: int = _DEPTH) -> float | int | bool | None:
     """The literal that every element is, rounded as the graph rounds it."""
-    term = opened(reader, term)
+    term = opened(reader, term, depth)
     if isinstance(term, Number):
         return term.value if isinstance(term.value, (int, float)) else None
     if not (depth and isinstance(term, Pointwise) and term.name in _FOLDS and len(term.operands) <= 2):
@@ -93,9 +97,10 @@ def constant_of(reader: Reader, term: Term, depth: int = _DEPTH) -> float | int 
     return None if term.dtype.is_complex else torch.tensor(exact, dtype=wide).to(term.dtype).item()
 
 
+@remembered
 def position_of(reader: Reader, term: Term, depth: int = _DEPTH) -> Index | None:
     """The whole number that the term is, as a function of the indices."""
-    term = opened(reader, term)
+    term = opened(reader, term, depth)
     if isinstance(term, Position):
         return term.index
     if isinstance(term, Number):
@@ -110,8 +115,10 @@ def position_of(reader: Reader, term: Term, depth: int = _DEPTH) -> Index | None
             return None
         operands.append(position)
     result = _arithmetic(term.name, *operands) if len(operands) <= 2 else None
-    exact = result is not None and all(_fits(reader, x, term.dtype) for x in (*operands, result))
-    return result if exact else None
+    if result is None or result.is_unwieldy:
+        reader.facts.gave_up |= result is not None
+        return None
+    return result if all(_fits(reader, x, term.dtype) for x in (*operands, result)) else None
 
 
 def _fits(reader: Reader, position: Index, dtype: torch.dtype) -> bool:
@@ -136,10 +143,18 @@ def _arithmetic(name: str, first: Index, second: Index | None = None) -> Index |
     return None
 
 
+@remembered
 def condition_of(reader: Reader, element: Element, depth: int = _DEPTH) -> Condition:
     """When the element is not zero. Each part that only the data can tell is a `Flag`."""
     found = _condition(reader, opened(reader, element), depth) if depth else None
-    return Flag(element) if found is None else found
+    return (found and manageable(reader, found)) or Flag(element)
+
+
+def manageable(reader: Reader, condition: Condition) -> Condition | None:
+    """None if it has grown too large to prove anything of."""
+    is_small = leaf_count(condition) <= _MOST_LEAVES
+    reader.facts.gave_up |= not is_small
+    return condition if is_small else None
 
 
 def _condition(reader: Reader, term: Term, depth: int) -> Condition | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from fxfuse.ir.terms import Element, Term
 from fxfuse.ir.values import Mode, Op, Value
 from fxfuse.passes.lift import arithmetic, assembly, products, views
 from fxfuse.passes.lift.facts import DependsOnData, Facts
+from fxfuse.passes.lift.memo import Memo
 from fxfuse.passes.lift.step import RULES, Step
 
 __all__ = ["Reader", "arithmetic", "assembly", "products", "views"]  # importing them fills RULES
@@ -25,10 +27,10 @@ def producer(value: Value, time: int) -> Op | None:
 def values_behind(
     value: Value, time: int, passes: Callable[[Value, Op], bool]
 ) -> Iterator[tuple[Value, Op | None]]:
-    """The value and what it is made from through the ops that pass, each once and with its producer."""
-    pending, seen = [(value, time)], set()
+    """The value and what it is made from through the ops that pass, nearest first, with their producers."""
+    pending, seen = deque([(value, time)]), set()
     while pending:
-        value, time = pending.pop()
+        value, time = pending.popleft()
         if (value, op := producer(value, time)) not in seen:
             seen.add((value, op))
             yield value, op
@@ -50,11 +52,15 @@ class Reader:
     def __init__(self, mode: Mode, facts: Facts, replaced: Value | None = None) -> None:
         self.mode, self.facts, self._replaced = mode, facts, replaced
         self.passed: set[Op] = set()
+        self.memo = Memo(facts)
 
     def define(self, element: Element) -> Term | None:
         """The element in terms of the arguments of the op that made it, or None to take it as it is."""
         value, op = element.value, producer(element.value, element.time)
         if op is None or op.name not in RULES or not self.may_look_through(op, element):
+            return None
+        if any(entry.is_unwieldy for entry in element.index):
+            self.facts.gave_up = True
             return None
         try:
             if op.written and not value.is_view:

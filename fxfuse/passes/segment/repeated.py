@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 import torch
@@ -18,14 +19,14 @@ from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.lift.arithmetic import CASTS
 from fxfuse.passes.lift.assembly import GATHERS, JOINS
 from fxfuse.passes.lift.integers import position_of
-from fxfuse.passes.lift.reader import producer
+from fxfuse.passes.lift.reader import producer, values_behind
 from fxfuse.passes.lift.step import replaced
 from fxfuse.passes.lift.views import BROADCASTS
 from fxfuse.passes.segment.listed import listed_segments, weight_along
 from fxfuse.passes.segment.match import Segments, broadcast
 from fxfuse.passes.site import Site
 
-_DEPTH = 24
+_MOST_OPS = 48
 _SAFE_ON_INTEGERS = ("add", "sub", "mul", "neg", "abs", "clamp", "clamp_min", "clamp_max")
 
 
@@ -43,18 +44,18 @@ def _maps_elements(op: Op) -> bool:
     return is_pure_pointwise(op.target) and is_safe and len(op.results) == 1 and not op.first.dtype.is_complex
 
 
-def may_be_repeated(value: Value, time: int, depth: int = _DEPTH) -> bool:
+def may_be_repeated(value: Value, time: int) -> bool:
     """A cheap test on the names of ops."""
-    op = producer(value, time)
-    if op is None or not depth:
-        return False
-    if repeats_by_lengths(op):
-        return True
-    if op.name in JOINS:
-        return op.name != "stack" and all(x.op and x.op.name in BROADCASTS for x in op.reads)
-    leads_on = op.name in GATHERS or is_move(op) or _maps_elements(op)
-    time = time if value.is_view else op.time
-    return leads_on and any(may_be_repeated(x, time, depth - 1) for x in op.reads)
+
+    def leads_on(_: Value, op: Op) -> bool:
+        return op.name in GATHERS or is_move(op) or _maps_elements(op)
+
+    nearest = itertools.islice(values_behind(value, time, leads_on), _MOST_OPS)
+    return any(op and (repeats_by_lengths(op) or _joins_expansions(op)) for _, op in nearest)
+
+
+def _joins_expansions(op: Op) -> bool:
+    return op.name in JOINS and op.name != "stack" and all(x.op and x.op.name in BROADCASTS for x in op.reads)
 
 
 def repeated_segments(site: Site, element: Element) -> Segments | None:
