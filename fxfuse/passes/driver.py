@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import sympy
 from torch.fx import GraphModule, Node
@@ -16,6 +16,7 @@ from fxfuse.ir.findings import Declined, Findings, Rewrite
 from fxfuse.ir.values import Mode
 from fxfuse.options import Options
 from fxfuse.passes.edit.editor import Editor
+from fxfuse.passes.edit.saved import Saved
 from fxfuse.passes.flow.flow import Flow
 from fxfuse.passes.flow.recording import Recordings
 from fxfuse.passes.flow.targets import name_of
@@ -39,6 +40,7 @@ class Driver:
         self.symbols.spell_out_products()
         self.assumed: list[sympy.Basic] = []
         self._recordings, self._mode, self._is_guarded = Recordings(module, fake_mode), mode, is_guarded
+        self._saved = cache(partial(Saved, module.graph))  # most graphs are never edited
 
     @cached_property
     def flow(self) -> Flow:
@@ -64,7 +66,7 @@ class Driver:
     @contextmanager
     def editing(self, for_inductor: bool = False) -> Iterator[Editor]:
         """If the block raises, the graph is as it was."""
-        editor = Editor(self.flow, self._recordings, self.symbols, for_inductor)
+        editor = Editor(self.flow, self._recordings, self.symbols, self._saved, for_inductor)
         try:
             yield editor
         except BaseException:

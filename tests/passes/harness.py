@@ -1,11 +1,13 @@
 """Runs a function through the passes and compares it with eager."""
 
+import contextlib
 import copy
+from typing import NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from fxfuse.internals.compiler import compile_apart
+from fxfuse.internals.compiler import compile_apart, compile_with_inductor
 from fxfuse.ir.findings import Findings
 from fxfuse.options import parse_options
 from fxfuse.passes.pipeline import run_passes
@@ -15,10 +17,13 @@ TOLERANCE = {torch.float64: 1e-9, torch.complex128: 1e-9, torch.float16: 1e-2, t
 
 
 class Rewritten:
-    """A compiled function that keeps its rewritten graphs and what the passes found."""
+    """A compiled function that keeps its rewritten graphs and what the passes found.
 
-    def __init__(self, function, dynamic=None, **options):
-        self.graphs, self.findings = [], Findings()
+    It runs them as they are, unless `compiles` hands them to Inductor.
+    """
+
+    def __init__(self, function, dynamic=None, compiles=False, **options):
+        self.graphs, self.findings, self._compiles = [], Findings(), compiles
         self._options, _ = parse_options({"force": True, **options})
 
         def call(*args, **kwargs):
@@ -34,7 +39,7 @@ class Rewritten:
         self.findings.rewrites += found.rewrites
         self.findings.declined += found.declined
         self.graphs.append(gm)
-        return gm.forward
+        return compile_with_inductor(gm, example_inputs, {}, "test") if self._compiles else gm.forward
 
     @property
     def kinds(self):
@@ -78,32 +83,69 @@ def _strides(x):
     return [stride for stride, size in zip(x.stride(), x.shape) if size > 1 and x.numel()]
 
 
-def _run(function, inputs, parameters, gradients):
+class Run(NamedTuple):
+    outputs: list
+    inputs: list  # as the call left them
+    gradients: tuple
+    layout: list  # each output's dtype, strides, need of a gradient and aliases
+
+    def by_name(self):
+        named = {"result": self.outputs, "result in input": self.inputs, "gradient": self.gradients}
+        return {f"{kind} {n}": x for kind, some in named.items() for n, x in enumerate(some) if x is not None}
+
+
+def _called(function, inputs, trained, autocast):
+    """On copies of the inputs. `trained` is true for all, or holds the places of those that train."""
     inputs = copy.deepcopy(inputs)  # unlike clone, this keeps offsets and aliasing
-    leaves = [x for x in tensors_in(inputs) if gradients and (x.is_floating_point() or x.is_complex())]
-    leaves = [x.requires_grad_() for x in leaves] + [p for p in parameters if p.requires_grad]
+    chosen = inputs if trained is True else [inputs[place] for place in sorted(trained or ())]
+    leaves = [x.requires_grad_() for x in tensors_in(chosen) if x.is_floating_point() or x.is_complex()]
     torch.manual_seed(1)
-    outputs = tensors_in(function(*inputs))
-    roots = [y for y in outputs if y.requires_grad and gradients]
-    seeds = [torch.randn(y.shape, dtype=y.dtype).to(y.device) for y in roots]
-    found = torch.autograd.grad(roots, leaves, seeds, allow_unused=True) if roots else ()
-    return outputs, tensors_in(inputs), found
+    with torch.autocast("cpu") if autocast else contextlib.nullcontext():
+        return tensors_in(function(*inputs)), inputs, leaves
+
+
+def run_once(function, inputs, trained, parameters=(), autocast=False, refilled=()):
+    """The inputs at the places in `refilled` are overwritten between the forward and the backward."""
+    outputs, inputs, leaves = _called(function, inputs, trained, autocast)
+    tensors = tensors_in(inputs)
+    layout = [(y.dtype, _strides(y), y.requires_grad, _aliases(y, outputs + tensors)) for y in outputs]
+    as_left = [x.detach().clone() for x in tensors]
+    for place in refilled:
+        inputs[place].detach().fill_(1)
+    roots = [y for y in outputs if y.requires_grad and trained]
+    leaves += [p for p in parameters if p.requires_grad]
+    found = torch.autograd.grad(roots, leaves, [*map(_seed_for, roots)], allow_unused=True) if roots else ()
+    return Run(outputs, as_left, found, layout)
+
+
+def _seed_for(output):
+    """The same in every dtype."""
+    real, imaginary = torch.randn(2, *output.shape).bfloat16().float()
+    return (torch.complex(real, imaginary) if output.is_complex() else real).to(output)
+
+
+def free_inputs(function, inputs, trained, autocast):
+    """The places of the tensors that eager neither saves for the backward nor returns."""
+    held = []
+    with torch.autograd.graph.saved_tensors_hooks(held.append, lambda _: None):
+        outputs, inputs, _ = _called(function, inputs, trained, autocast)
+    return [n for n, x in enumerate(inputs) if torch.is_tensor(x) and not any(_aliases(x, held + outputs))]
 
 
 def assert_like_eager(function, rewritten, *inputs, gradients=True):
     """Results, strides, aliasing, writes to inputs and gradients."""
     parameters = list(function.parameters()) if isinstance(function, torch.nn.Module) else []
-    want, want_inputs, want_gradients = _run(function, inputs, parameters, gradients)
-    got, got_inputs, got_gradients = _run(rewritten, inputs, parameters, gradients)
+    want, got = (run_once(each, inputs, gradients, parameters) for each in (function, rewritten))
+    assert got.layout == want.layout, f"laid out as {got.layout}, not {want.layout}"
+    for mine, theirs in zip(got.outputs + got.inputs, want.outputs + want.inputs, strict=True):
+        assert_close(mine, theirs)
+    assert_gradients_close(got.gradients, want.gradients)
+
+
+def assert_gradients_close(got, want):
+    """A gradient that is zero in exact arithmetic holds only rounding noise."""
+    scale = 1e-2 * max((_magnitude(x) for x in want if x is not None), default=0)
     for mine, theirs in zip(got, want, strict=True):
-        assert_close(mine, theirs)
-        assert (_strides(mine), mine.requires_grad) == (_strides(theirs), theirs.requires_grad)
-        assert _aliases(mine, got + got_inputs) == _aliases(theirs, want + want_inputs)
-    for mine, theirs in zip(got_inputs, want_inputs, strict=True):
-        assert_close(mine, theirs)
-    # A gradient that is zero in exact arithmetic holds only rounding noise.
-    scale = 1e-2 * max((_magnitude(x) for x in want_gradients if x is not None), default=0)
-    for mine, theirs in zip(got_gradients, want_gradients, strict=True):
         assert_close(mine, theirs, scale)
 
 
@@ -125,15 +167,9 @@ def rewritten_as_accurately(function, *inputs, autocast=False, **options):
     torch.compiler.reset()
     rewritten = Rewritten(function, **options)
 
-    def results(function, inputs):
-        leaves = [x.clone().requires_grad_() for x in inputs]
-        with torch.autocast("cpu", enabled=autocast):
-            result = function(*leaves)
-        seed = torch.randn(result.shape, generator=torch.Generator().manual_seed(0)).bfloat16()
-        return result, *torch.autograd.grad(result, leaves, seed.to(result.dtype))
-
-    exact = results(function, [x.double() for x in inputs])
-    for got, eager, want in zip(results(rewritten, inputs), results(function, inputs), exact, strict=True):
-        mine, theirs = rms_error(got, want), rms_error(eager, want)
-        assert got.dtype == eager.dtype and mine <= 2 * theirs, f"error {mine:.2g}, eager's {theirs:.2g}"
+    got, eager = (run_once(each, inputs, True, autocast=autocast) for each in (rewritten, function))
+    assert got.layout == eager.layout
+    for name, exact in run_once(function, [x.double() for x in inputs], True).by_name().items():
+        mine, theirs = (rms_error(run.by_name()[name], exact) for run in (got, eager))
+        assert mine <= 2 * theirs, f"{name} has an error of {mine:.2g}, and eager's {theirs:.2g}"
     return rewritten

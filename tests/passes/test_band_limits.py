@@ -177,7 +177,7 @@ def test_a_step_on_a_row_with_no_key_stays_in_training():
 @pytest.mark.parametrize("nan, fires", [(0.0, True), (0.5, False)])
 def test_nan_to_num_may_fill_what_lies_off_the_band(nan, fires):
     def function(x, y):
-        return ((x @ y.mT).tril(1).triu(-1) / x.norm(dim=-1, keepdim=True)).nan_to_num(nan) @ y
+        return ((x @ y.mT).tril(1).triu(-1) * (1 / x.norm(dim=-1, keepdim=True))).nan_to_num(nan) @ y
 
     x, y = pair()
     x[:, 4] = 0

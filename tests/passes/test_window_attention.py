@@ -151,7 +151,7 @@ def test_spellings_with_queries_that_see_no_key(spelling):
 )
 def test_repeated_key_heads_are_not_copied(make):
     rewritten = assert_fused(lambda q, k, v: attend(q, make(k, 2), make(v, 2), near(q, k)), *qkv(key_heads=2))
-    (call,) = (node for node in rewritten.graphs[-1].graph.nodes if "fxfuse" in str(node.target))
+    (call,) = (node for node in rewritten.graphs[-1].graph.nodes if "fxfuse.window" in str(node.target))
     assert [x.meta["example_value"].shape[1] for x in call.args[:3]] == [4, 2, 2]
 
 

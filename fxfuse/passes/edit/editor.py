@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxfuse.internals.aten import call_again
-from fxfuse.internals.autograd import is_saved_by_its_maker, without_autocast
-from fxfuse.internals.fakes import faking, tensors_in, tree_map_only
+from fxfuse.internals.autograd import base_of, is_saved_by_its_maker, without_autocast
+from fxfuse.internals.fakes import faking, storage_key, tensors_in, tree_map_only
 from fxfuse.internals.switches import autocast_switched_off
 from fxfuse.internals.symbols import Symbols
 from fxfuse.ir.index import axes_in
@@ -25,6 +25,7 @@ from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.edit.layout import is_dense, laid_out_like, memory_order
 from fxfuse.passes.edit.liveness import Liveness
+from fxfuse.passes.edit.saved import Saved, is_recomputed
 from fxfuse.passes.edit.tracer import Tracer, nodes_added_before
 from fxfuse.passes.flow.flow import Flow
 from fxfuse.passes.flow.recording import Recordings
@@ -35,11 +36,19 @@ Build = Callable[[Emitter], Labeled | Tensor]
 
 
 class Editor:
-    def __init__(self, flow: Flow, recordings: Recordings, symbols: Symbols, for_inductor: bool) -> None:
+    def __init__(
+        self,
+        flow: Flow,
+        recordings: Recordings,
+        symbols: Symbols,
+        saved: Callable[[], Saved],
+        for_inductor: bool,
+    ) -> None:
         self.flow, self.liveness = flow, Liveness(flow, recordings)
         self.has_edited = False
         self.copies: list[Node] = []  # of values that the graph writes later
-        self._recordings, self._symbols = recordings, symbols
+        self._recordings, self._symbols, self._saved = recordings, symbols, saved
+        self._spares: dict[Value, Node] = {}  # copies for the backward of the code that is being emitted
         self._graph, self._for_inductor = recordings.module.graph, for_inductor
         self._superseded: set[Node] = set()  # writes that new code makes instead
         self._old_arguments: dict[Node, tuple[Any, Any]] = {}
@@ -89,7 +98,7 @@ class Editor:
         switched = (
             autocast_switched_off(self._graph, device) if mode.autocast_dtype(device) else nullcontext()
         )
-        copies = len(self.copies)
+        copies, saved = len(self.copies), self._saved()
         with (
             nodes_added_before(node) as added,
             switched,
@@ -102,6 +111,7 @@ class Editor:
         for new in (*self.copies[copies:], *added):
             if fake_of(new) is not None or new.all_input_nodes:  # now, while its arguments are as traced
                 self._recordings.add(new, mode._replace(autocast=frozenset()))
+        self._drop_unsaved_spares(saved.newly_by(added))
 
     def redirect(self, old: Node, new: Node) -> None:
         """Among the nodes that are settled, which are those after the current one."""
@@ -141,6 +151,14 @@ class Editor:
             if node not in self.flow.times:
                 self._graph.erase_node(node)
 
+    def _drop_unsaved_spares(self, saved: set[int]) -> None:
+        for value, spare in self._spares.items():
+            may_be_saved = saved and self._for_inductor and is_recomputed(value)
+            if not (may_be_saved or storage_key(fake_of(spare)) in saved):
+                spare.replace_all_uses_with(spare.all_input_nodes[0])
+                self._graph.erase_node(spare)
+        self._spares.clear()
+
     def _is_read_beyond(self, value: Value, end: int) -> bool:
         """A later `as_strided` of a slice can reach the rest of its tensor."""
         whole, *views = value.storage.values
@@ -150,8 +168,12 @@ class Editor:
     def _safe_to_write(self, result: Tensor, root: Element, node: Node) -> Tensor:
         """Later code may write the value in place, which the new code's backward might not survive."""
         storage = root.value.storage
-        if any(write.time >= root.time for write in storage.writes):
-            return result.clone() if self.flow.modes[node].grad else result
+        is_written = any(write.time >= root.time for write in storage.writes)
+        if not self.flow.modes[node].grad:  # a view that is made now cannot be written with gradients on
+            is_view = base_of(result) is not result
+            return result.detach() if is_view and (is_written or _leaves_the_graph(storage)) else result
+        if is_written:
+            return result.clone()
         if _leaves_the_graph(storage) and is_saved_by_its_maker(result):
             return result.neg().neg_()  # Inductor would drop a clone, and return the memory that it saves
         return result
@@ -175,11 +197,17 @@ class Editor:
             write.time >= now for write in value.storage.writes
         )
         if is_current and not may_be_saved:
-            return tensor
+            return self._spare(tracer, value, tensor, now) if self.flow.modes[reader].grad else tensor
         with self._graph.inserting_before(reader if is_current else self.flow.ops[time].node):
             copy = snapshot(tensor) if self._needs_snapshot(reader, value, time) else tensor.clone()
         self.copies.append(tracer.node_of(copy))
         return copy
+
+    def _spare(self, tracer: Tracer, value: Value, tensor: Tensor, now: int) -> Tensor:
+        """A copy, if the caller may write the tensor before the backward. It goes if nothing saves it."""
+        if value not in self._spares and self._saved().may_be_refilled(value, now, self._for_inductor):
+            self._spares[value] = tracer.node_of(snapshot(tensor) if self._for_inductor else tensor.clone())
+        return fake_of(self._spares[value]) if value in self._spares else tensor
 
     def _needs_snapshot(self, reader: Node, value: Value, time: int) -> bool:
         storage, since = value.storage, min(time, self.flow.times[reader].start)
