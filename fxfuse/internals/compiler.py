@@ -8,7 +8,7 @@ import itertools
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 from unittest import mock
@@ -117,8 +117,16 @@ def compile_with_inductor(
     compiler: Any = functools.partial(torch._inductor.compile, options=options)
     if bucket_bytes := _ddp_bucket_bytes.get():
         compiler = DDPOptimizer(bucket_bytes, compiler).compile_fn
-    with sound_attention_patterns():
+    with sound_attention_patterns(), _backward_without_autocast():
         return compiler(gm, list(example_inputs))
+
+
+def _backward_without_autocast() -> AbstractContextManager[Any]:
+    """As eager runs it. By default the forward's autocast would round the gradients of every fp32 matmul."""
+    from torch._functorch import config
+
+    chosen = config.backward_pass_autocast
+    return config.patch(backward_pass_autocast="off" if chosen == "same_as_forward" else chosen)
 
 
 def inductor_mode_config(mode: str | None) -> dict[str, Any]:

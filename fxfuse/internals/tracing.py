@@ -111,7 +111,8 @@ class _RepeatedSizes:
         if isinstance(fact, sympy.Eq):
             for size, other in (fact.args, fact.args[::-1]):
                 is_ours = size.is_Symbol and any(expression_of(made) == size for _, made in self.made)
-                if is_ours and Symbols(shape_env).example(other) is not None:
+                example = Symbols(shape_env).example
+                if is_ours and example(size) is None and example(other) is not None:
                     shape_env.size_like.discard(size)  # or torch would insist on a least value of 2
                     shape_env._set_replacement(size, other, "repeat_interleave")
 

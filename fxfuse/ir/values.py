@@ -63,6 +63,10 @@ class Value:
         return self.fake.dtype
 
     @property
+    def is_inexact(self) -> bool:
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 

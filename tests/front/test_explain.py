@@ -167,8 +167,8 @@ def test_inputs_in_the_wrong_form_are_refused(args, kwargs, message):
 
 
 def test_the_graph_names_the_inputs_as_the_model_does_and_has_no_idle_reshapes():
-    a, b = (x[None].requires_grad_() for x in outer_inputs())
-    steps = fxfuse.explain(Outer(), (a,), {"b": b}, force=True).graphs[0].after.steps
+    a, b = (x[None] for x in outer_inputs())
+    steps = fxfuse.explain(Outer().requires_grad_(False), (a,), {"b": b}, force=True).graphs[0].after.steps
     (call,) = (step for step in steps if step.op == "fxfuse.outer_linear")
     assert call.inputs == ("a", "b", "out_weight", "out_bias")
     assert not any(step.op in ("reshape", "flatten") for step in steps)
@@ -180,8 +180,8 @@ def test_a_temporary_under_vmap_counts_the_whole_batch():
 
 
 def test_a_view_of_a_rewritten_value_takes_no_memory():
-    model, inputs = Outer(), [x.requires_grad_() for x in outer_inputs()]
-    steps = fxfuse.explain(lambda a, b: model(a, b).transpose(0, 1), inputs, force=True).graphs[0]
+    model = Outer().requires_grad_(False)
+    steps = fxfuse.explain(lambda a, b: model(a, b).transpose(0, 1), outer_inputs(), force=True).graphs[0]
     assert [step.role for step in steps.after.steps if step.bytes and step.role != "input"] == ["result"]
 
 

@@ -7,7 +7,9 @@ import torch
 from torch._dynamo.backends.debugging import aot_eager
 from torch._dynamo.utils import counters
 
+import fxfuse
 from fxfuse.internals import compiler
+from tests.accuracy import assert_as_accurate_as_eager
 from tests.integration.compare import assert_all_close, assert_steps_alike, optimized
 from tests.integration.models import MODELS, AllKinds, tokens
 
@@ -34,3 +36,19 @@ def test_all_kinds_run_in_one_graph_that_the_cache_then_serves(compiles):
             assert_all_close([fast(x)], [model(x)])
         assert counters["aot_autograd"][expected] == 1
     assert [kinds >= set(MODELS) for kinds in compiles] == [True, True]
+
+
+def test_autocast_does_not_round_the_gradient_of_an_fp32_product():
+    def function(x, y):
+        return (x[:, None] * y).sum(-1)
+
+    def gradient(model, dtype):
+        leaf = x.to(dtype, copy=True).requires_grad_()
+        with torch.autocast("cpu"):
+            result = model(leaf, y.to(dtype))
+        return torch.autograd.grad(result.square().sum(), leaf)[0]
+
+    x, y = torch.randn(2, 64, 32)
+    assert fxfuse.explain(function, (x, y), force=True).rewrites
+    got, eager = (gradient(each, torch.float32) for each in (fxfuse.optimize(function, force=True), function))
+    assert_as_accurate_as_eager(got, eager, gradient(function, torch.float64))

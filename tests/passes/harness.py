@@ -139,13 +139,9 @@ def assert_like_eager(function, rewritten, *inputs, gradients=True):
     assert got.layout == want.layout, f"laid out as {got.layout}, not {want.layout}"
     for mine, theirs in zip(got.outputs + got.inputs, want.outputs + want.inputs, strict=True):
         assert_close(mine, theirs)
-    assert_gradients_close(got.gradients, want.gradients)
-
-
-def assert_gradients_close(got, want):
-    """A gradient that is zero in exact arithmetic holds only rounding noise."""
-    scale = 1e-2 * max((_magnitude(x) for x in want if x is not None), default=0)
-    for mine, theirs in zip(got, want, strict=True):
+    # A gradient that is zero in exact arithmetic holds only rounding noise.
+    scale = 1e-2 * max((_magnitude(x) for x in want.gradients if x is not None), default=0)
+    for mine, theirs in zip(got.gradients, want.gradients, strict=True):
         assert_close(mine, theirs, scale)
 
 

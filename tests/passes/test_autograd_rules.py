@@ -38,6 +38,11 @@ REFILLED = {
         [N, 4],
         real(),
     ),
+    "bias": (
+        lambda q, bias: (q @ q.mT + bias).masked_fill(~near(), -torch.inf).softmax(-1) @ q,
+        [N, 4],
+        torch.randn(N),
+    ),
     "lengths": (
         lambda x, n: x * torch.arange(3.0).repeat_interleave(n, output_size=9)[:, None],
         [9, 4],
@@ -78,7 +83,7 @@ def test_a_buffer_may_be_refilled_before_the_backward(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["padding", "padding by lengths", "padding of an explicit softmax", "lengths", "keys"]
+    "name", ["padding", "padding by lengths", "padding of an explicit softmax", "bias", "lengths", "keys"]
 )
 def test_under_inductor_too(name):
     function, *inputs = REFILLED[name]

@@ -409,6 +409,12 @@ def test_a_zero_divisor_stays_where_later_code_tells_inf_from_nan(name, clean, o
     assert rewritten.largest_tensor() == N * N and "may be zero" in rewritten.reasons("contraction")
 
 
+def test_a_reciprocal_under_autocast_is_a_divisor_too():
+    function = torch.autocast("cpu")(lambda *inputs: DIVISIONS["reciprocal"](*inputs).nan_to_num(0, 1, 1))
+    inputs = *thin(torch.float32), torch.arange(N).float()[:, None] % 3
+    assert "may be zero" in rewritten_like_eager(function, *inputs, gradients=False).reasons("contraction")
+
+
 @pytest.mark.parametrize("name", ["rows", "reciprocal", "rsqrt"])
 def test_a_zero_divisor_that_moves_gives_nan(name):
     count = torch.arange(N).double()[:, None] % 3
@@ -420,6 +426,7 @@ def test_a_zero_divisor_that_moves_gives_nan(name):
     [
         lambda q, k, v, count: (q @ k.T / count.clamp(min=1)) @ v,
         lambda q, k, v, count: (q @ k.T * ((count > 0).sum(1, keepdim=True) + 0.1).rsqrt()) @ v,
+        lambda q, k, v, count: (q @ k.T * (count.pow(2).mean(1, keepdim=True) + 1e-6).rsqrt()) @ v,
         lambda q, k, v, count: (q @ k.T) @ v / count,
     ],
 )

@@ -7,11 +7,13 @@ Neither is finite, but `nan_to_num`, `clamp` or `tanh` would make different numb
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op, Value
@@ -26,6 +28,7 @@ from fxfuse.passes.site import Decline, Site, describe
 _NEVER_NEGATIVE = (
     "abs",
     "square",
+    "var",
     "exp",
     "relu",
     "sigmoid",
@@ -106,9 +109,16 @@ def _keeps_zeros(op: Op) -> bool:
     return is_move(op) or (op.name == "sqrt" and not op.written)
 
 
+def _squares(op: Op) -> bool:
+    is_power = op.name == "pow" and _is_number(op["exponent"]) and op["exponent"] == 2
+    return is_power or (op.name == "mul" and op["other"] is op.first)
+
+
 def _never_negative(value: Value, time: int) -> bool:
     def is_known(value: Value, op: Op | None) -> bool:
-        return value.dtype == torch.bool or bool(op and op.name in _NEVER_NEGATIVE and op.result is value)
+        return value.dtype == torch.bool or bool(
+            op and (op.name in _NEVER_NEGATIVE or _squares(op)) and op.result is value
+        )
 
     def passes(value: Value, op: Op) -> bool:
         numbers = [
@@ -127,8 +137,14 @@ def _may_be_infinite(value: Value, time: int) -> bool:
         return is_move(op) or (op.name == "mul" and len(op.reads) == 1)
 
     *_, (_, op) = values_behind(value, time, passes)
-    if op is None:
+    if op is None or len(op.reads) != 1:
         return False
+    if not op.name:  # under autocast, `1 / count` is not looked into
+        return (
+            op.node.target is operator.truediv
+            and not isinstance(op.node.args[0], Node)
+            and may_be_zero(op.reads[0], op.time)
+        )
     is_inverse = op.name in ("reciprocal", "rsqrt") or (
         op.name == "pow" and _is_number(op["exponent"]) and op["exponent"] < 0
     )

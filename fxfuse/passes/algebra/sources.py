@@ -91,7 +91,7 @@ def rounds_on_purpose(cast: Op) -> bool:
 
 def _made_from(dtype: torch.dtype, value: Value, time: int) -> bool:
     def is_narrow(value: Value) -> bool:
-        return value.dtype == dtype or not (value.dtype.is_floating_point or value.dtype.is_complex)
+        return value.dtype == dtype or not value.is_inexact
 
     def passes(value: Value, op: Op) -> bool:
         return not is_narrow(value) and (is_move(op) or op.name in (*TOTALS, *SCALINGS, *SUMS))

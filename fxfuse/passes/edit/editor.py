@@ -15,7 +15,7 @@ from fxfuse.internals.aten import call_again
 from fxfuse.internals.autograd import base_of, is_saved_by_its_maker, without_autocast
 from fxfuse.internals.fakes import faking, storage_key, tensors_in, tree_map_only
 from fxfuse.internals.switches import autocast_switched_off
-from fxfuse.internals.symbols import Symbols
+from fxfuse.internals.symbols import Symbols, size_of
 from fxfuse.ir.index import axes_in
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element
@@ -25,7 +25,7 @@ from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.edit.layout import is_dense, laid_out_like, memory_order
 from fxfuse.passes.edit.liveness import Liveness
-from fxfuse.passes.edit.saved import Saved, is_recomputed
+from fxfuse.passes.edit.saved import Saved
 from fxfuse.passes.edit.tracer import Tracer, nodes_added_before
 from fxfuse.passes.flow.flow import Flow
 from fxfuse.passes.flow.recording import Recordings
@@ -111,7 +111,7 @@ class Editor:
         for new in (*self.copies[copies:], *added):
             if fake_of(new) is not None or new.all_input_nodes:  # now, while its arguments are as traced
                 self._recordings.add(new, mode._replace(autocast=frozenset()))
-        self._drop_unsaved_spares(saved.newly_by(added))
+        self._drop_unsaved_spares(saved.newly_by(added), added)
 
     def redirect(self, old: Node, new: Node) -> None:
         """Among the nodes that are settled, which are those after the current one."""
@@ -151,9 +151,20 @@ class Editor:
             if node not in self.flow.times:
                 self._graph.erase_node(node)
 
-    def _drop_unsaved_spares(self, saved: set[int]) -> None:
+    def _drop_unsaved_spares(self, saved: set[int], added: list[Node]) -> None:
+        """Inductor may save a mask or a bias in place of a larger tensor, and make that again from it."""
+
+        def count(fake: Tensor) -> int:
+            return self._symbols.example(size_of(fake.numel())) or 0
+
+        largest = max(
+            (count(x) for node in added for x in tensors_in(fake_of(node)) if x.requires_grad), default=0
+        )
         for value, spare in self._spares.items():
-            may_be_saved = saved and self._for_inductor and is_recomputed(value)
+            is_cheaper = not value.is_inexact or (
+                not value.fake.requires_grad and count(value.fake) < largest
+            )
+            may_be_saved = saved and self._for_inductor and is_cheaper
             if not (may_be_saved or storage_key(fake_of(spare)) in saved):
                 spare.replace_all_uses_with(spare.all_input_nodes[0])
                 self._graph.erase_node(spare)

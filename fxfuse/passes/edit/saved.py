@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch.fx import Graph, Node
+from torch.nn import Parameter
 
 from fxfuse.internals.autograd import saved_behind
 from fxfuse.internals.fakes import storage_key, tensors_in
@@ -29,14 +30,10 @@ class Saved:
         return saved_behind((x for node in nodes for x in tensors_in(fake_of(node))), self._seen)
 
     def may_be_refilled(self, value: Value, time: int, for_inductor: bool) -> bool:
-        if storage_key(value.storage.values[0].fake) in self._by_eager:
+        """A parameter changes only after the backward, and may be too large to copy at each step."""
+        whole = value.storage.values[0].fake
+        if storage_key(whole) in self._by_eager or isinstance(whole, Parameter):
             return False
-        sources = [value]
-        if for_inductor and is_recomputed(value):
-            sources = [x for x, _ in values_behind(value, time, lambda x, _: is_recomputed(x))]
-        return any(source.storage.exposed_at is not None for source in sources)
-
-
-def is_recomputed(value: Value) -> bool:
-    """Inductor saves what a mask or an index was made from, and makes it again in the backward."""
-    return not (value.dtype.is_floating_point or value.dtype.is_complex)
+        # Inductor saves what a mask or an index was made from.
+        sources = values_behind(value, time, lambda x, _: for_inductor and not x.is_inexact)
+        return any(source.storage.exposed_at is not None for source, _ in sources)

@@ -79,8 +79,7 @@ def _masked_fill(step: Step) -> Term:
 def _cast(step: Step) -> Term | None:
     """Integers and booleans are followed from device to device, as masks are often made on the host."""
     source: Value = step.op.args.get("src", step.source)
-    is_inexact = source.dtype.is_floating_point or source.dtype.is_complex
-    if source.ndim > len(step.index) or (is_inexact and source.fake.device != step.result.fake.device):
+    if source.ndim > len(step.index) or (source.is_inexact and source.fake.device != step.result.fake.device):
         return None
     return step.cast(step.broadcast(source))
 

@@ -87,7 +87,7 @@ class Reader:
             return False  # the caller may hook it, or ask for its gradient
         if op.name == "clone" and value.dtype.is_floating_point and op.first.storage.exposed_at is not None:
             return False  # autograd would save the original, which other code may go on to write
-        return op.mode.grad or not any(x.dtype.is_floating_point or x.dtype.is_complex for x in op.reads)
+        return op.mode.grad or not any(x.is_inexact for x in op.reads)
 
     def follow(self, element: Element) -> Element:
         """The earliest element that this one is a copy of."""

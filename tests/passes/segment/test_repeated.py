@@ -219,3 +219,15 @@ def test_a_function_of_the_weights_whose_argument_is_not_named_self(name):
         return x * getattr(torch.special, name)(w.repeat_interleave(n))[:, None]
 
     assert rewritten_like_eager(function, *inputs(), gradients=False).kinds == ["segment"]
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_symbolic_number_of_rows_may_meet_another_length(is_given):
+    def function(x, w, n, y):
+        return x * w.repeat_interleave(n, output_size=len(x) if is_given else None)[:, None] / y
+
+    rewritten = Rewritten(function)
+    for lengths in (LENGTHS, LENGTHS + 1):
+        x, y = torch.rand(2, int(lengths.sum()), 4) + 1
+        assert_like_eager(function, rewritten, x, torch.randn(S), lengths, y)
+    assert rewritten.kinds == ["segment"] * 2

@@ -1,0 +1,202 @@
+"""Each starts a program with something that a rewrite looks for, or with a near miss of it."""
+
+from tests.random_programs import data
+from tests.random_programs.steps import cleaned, matmul
+from tests.random_programs.writer import N
+
+GAP = f"(torch.arange({N})[:, None] - torch.arange({N}))"
+
+
+def plain(w):
+    return w.operand(*(w.length() if dim == 0 else w.size() for dim in range(w.random.randint(1, 4))))
+
+
+def differences(w):
+    depth = w.size()
+    p = w.given(data.points, N, depth)
+    q = w.pick([p, w.given(data.points, w.length(), depth)])
+
+    def difference():
+        spellings = ["{p}[:, None] - {q}", "{p}[:, None] + -{q}", "torch.sub({p}[:, None], {q}, alpha=1)"]
+        spellings += ["({p} - {q}.mean(0))[:, None].expand(-1, len({q}), -1)"]
+        return w.let(w.pick(spellings).format(p=p, q=q), 0.05)
+
+    kind = w.random.randrange(4)
+    if kind == 0:
+        spelling = w.pick(
+            ["({} * {}).sum(-1)", "einsum('ijd,ijd->ij', {}, {})", "einsum('ijd,ije->de', {}, {})"]
+        )
+        return w.let(spelling.format(difference(), difference()))
+    if kind == 1:
+        return matmul(w, w.let(f"torch.cat([{difference()}, {difference()} * 2], -1)"))
+    if kind == 2:  # the residual of a good fit
+        fit = w.let(f"{p} @ {w.given(data.shares, depth, N)}")
+        return matmul(w, w.let(f"{w.given(data.points, N, N)} - {fit}"))
+    return matmul(w, difference())
+
+
+def divided_scores(w):
+    depth = w.size()
+    scores = w.let(f"{w.operand(N, depth)} @ {w.operand(N, depth)}.T")
+    count = w.given(data.counts, *w.pick([(N, 1), (N, 1), (N,)]))
+    spellings = ["{} / {}", "{} * (1 / {})", "{} * {}.rsqrt()", "{} / {}.clamp(min=1)", "{} / s"]
+    scaled = w.let(w.pick(spellings).format(scores, count))
+    return cleaned(w, w.let(f"{scaled} @ {w.operand(N, w.size())}", 0))
+
+
+def lookup(w):
+    """No index picks row 0, which is zero before it is normalised."""
+    rows, depth = w.size() + 2, w.size() + 1
+    table = w.given(data.with_zero_rows(data.positive, 0), rows, depth)
+    table = w.let(w.pick(["{0} / {0}.norm(dim=-1, keepdim=True)", "{}.log()", "{} * 2"]).format(table), 0)
+    table = w.let(f"{table}.detach()", 0) if w.chance(0.6) else table
+    at = w.pick([w.given(data.integers(1, rows), N, N), f"{GAP}.clamp(1, {rows - 1})"])
+    picked = w.let(w.pick(["{0}[{1}]", "F.embedding({1}, {0})"]).format(table, at))
+    return w.let(
+        w.pick(["einsum('id,ijd->ij', {}, {})", "({}[:, None] * {}).sum(-1)"]).format(
+            w.operand(N, depth), picked
+        )
+    )
+
+
+def outer_product(w):
+    i, j, m, c, e, z = w.size(), w.length(), *(w.size() for _ in range(4))
+    a, b, weight = w.operand(i, m, c), w.operand(j, m, e), w.operand(z, c * e)
+    may_be_zero = w.chance(0.2)
+    count = w.given(data.counts if may_be_zero else data.positive, i, j, 1)
+    bias, step, parts = w.pick([None, w.operand(z)]), w.pick([i, i, 2]), []
+    divides_before, divides_after = w.chance(0.4) or may_be_zero, w.chance(0.3)
+    for rows in (f"[{at}:{at + step}]" for at in range(0, i, step)):
+        x = w.pick(["einsum('imc,jme->ijce', {}, {})", "({}[:, None, :, :, None] * {}[:, :, None]).sum(2)"])
+        x = w.let(w.let(x.format(a + rows, b)) + ".flatten(2)")
+        x = w.let(f"{x} / {count}{rows}") if divides_before else x
+        x = w.let(f"F.linear({x}, {weight}, {bias})")
+        parts.append(w.let(f"{x} / ({count}{rows} + 2)") if divides_after else x)
+    result = w.let(f"torch.cat([{', '.join(parts)}])", 0)
+    return cleaned(w, result) if may_be_zero else result
+
+
+def band(w):
+    depth, left, right = w.size(), w.size() - 1, w.size() - 1
+    x, y, width = w.operand(N, depth), w.operand(N, depth), left + right + 1
+    spelling = w.random.randrange(4)
+    if spelling < 2:
+        mode = w.pick(["value=0", "value=-1", "mode='replicate'", "mode='circular'"])
+        padded = w.let(f"F.pad({y}.T[None], ({left}, {right}), {mode})[0].T")
+        windows = w.let(f"{padded}.unfold(0, {width}, 1)")
+        if spelling:
+            return w.let(f"einsum('iw,idw->id', {w.operand(N, width)}, {windows})")
+        return w.let(f"einsum('id,idw->iw', {x}, {windows}[..., ::{w.pick([1, 2])}])")
+    if spelling == 2:
+        columns = [w.let(f"({x} * {y}.roll({-at}, 0)).sum(-1)", 0.05) for at in range(-left, right + 1)]
+        return w.let(f"torch.stack([{', '.join(columns)}], {w.pick([0, 1])})")
+    columns = f"(torch.arange({N})[:, None] + torch.arange({-left}, {right + 1}))"
+    return w.let(f"{w.let(f'{x} @ {y}.T')}.gather(1, {columns}{w.pick([f'.clamp(0, {N} - 1)', f' % {N}'])})")
+
+
+def band_of_weights(w):
+    """The weights are finite wherever eager computes them, but need not be off the ends."""
+    depth, left, right = w.size(), w.pick([0, 1, 3, 20]), w.pick([0, 2, 4, "b"])
+    x, y = (w.given(data.moderate, N, depth) for _ in range(2))
+    spellings = [
+        "{x} @ {y}.T",
+        "({x}.abs() @ {y}.abs().T + 1e-3).log()",
+        "(({x} / 30) @ ({y} / 30).T * 400 - ({x} * {x}).sum(-1)[:, None] - ({y} * {y}).sum(-1)).exp()",
+        "({x} @ {y}.T).sigmoid() / ({gap}.abs() + 1)",
+    ]
+    weights = w.let(w.pick(spellings).format(x=x, y=y, gap=GAP))
+    maskings = ["{}.tril({right}).triu(-{left})", "{} * (({gap} <= {left}) & (-{gap} <= {right}))"]
+    weights = w.let(w.pick(maskings).format(weights, left=left, right=right, gap=GAP))
+    if w.chance(0.25):
+        weights = cleaned(w, w.let(f"{weights} * (1 / {w.given(data.counts, N, 1)})", 0))
+    return w.let(f"{weights} @ {w.operand(N, depth)}")
+
+
+def band_of_slices(w):
+    """No slice reaches the first key or the last, which are zero."""
+    depth, offsets = w.size(), range(1, w.size() + 2)
+    x, y = w.operand(N, depth), w.given(data.with_zero_rows(data.positive, 0, -1), 3 * N, depth)
+    step = w.pick([".sqrt()", ".log()", ".reciprocal()", ""])
+    if w.chance(0.5):
+        return w.let(f"torch.stack([({x} * {y}[k : k + {N}]{step}).sum(-1) for k in {offsets}], -1)")
+    weights = w.operand(N, len(offsets))
+    return w.let(f"sum({weights}[:, k - 1, None] * {y}[k : k + {N}]{step} for k in {offsets})")
+
+
+def _window(w):
+    reach = w.pick([0, 1, 2, 3, 5, 12, 20, 30, "b", "b"])
+    spellings = ["{gap}.abs() <= {reach}", "({gap} >= 0) & ({gap} <= {reach})", "{gap} <= {reach}"]
+    spellings += [
+        "{gap} >= -{reach}",
+        "{gap} > {reach}",
+        "({gap} % 2 == 0) & ({gap} <= {reach})",
+        "{gap} % 2 == 0",
+    ]
+    return f"({w.pick(spellings).format(gap=GAP, reach=reach)})"
+
+
+def window_attention(w):
+    heads, depth, seen = w.pick([1, 2]), w.size(), _window(w)
+    q, k = (w.operand(2, heads, N, depth, maker=data.moderate) for _ in range(2))
+    v = w.operand(2, heads, N, w.pick([depth, 3]))
+    if w.chance(0.4):
+        real = w.given(data.booleans, 2, 1, 1, N)
+        seen = f"({seen} & {real})"
+        if w.chance(0.3):  # as when zero padding is normalised
+            k = w.let(f"({k} * {real}.mT / {real}.mT).detach()", 0)
+    if w.chance(0.25):
+        return w.let(f"F.scaled_dot_product_attention({q}, {k}, {v}, {seen}, scale={w.pick([None, 's'])})")
+    scores = w.let(f"{q} @ {k}.mT * {w.pick([0.4, 's'])}")
+    if has_bias := w.chance(0.4):
+        scores = w.let(f"{scores} + {w.given(data.hiding, *w.pick([(2, 1, 1, N), (N, N)]))}")
+    fill = "-inf" if has_bias or w.chance(0.5) else f"torch.finfo({scores}.dtype).min"
+    masking = w.pick(["{0}.masked_fill(~{1}, {2})", "torch.where({1}, {0}, {2})"])
+    weights = w.let(w.let(masking.format(scores, seen, fill)) + ".softmax(-1)")
+    if fill == "-inf" and w.chance(0.7):
+        weights = w.let(
+            w.pick(["{}.nan_to_num(0.0)", "{}.nan_to_num()", "{}.masked_fill(~{}, 0)"]).format(weights, seen)
+        )
+    return w.let(f"{weights} @ {v}")
+
+
+def relative_positions(w):
+    h, (x, kh, kx, depth) = w.length(), (w.size() for _ in range(4))
+    q, k = (w.operand(2, size, depth, maker=data.moderate) for size in (h * x, kh * kx))
+    v, grid = w.operand(2, kh * kx, depth), w.let(f"{q}.reshape(2, {h}, {x}, {depth})")
+    rows = w.let(f"einsum('bhwc,hkc->bhwk', {grid}, {w.given(data.moderate, h, kh, depth)})")
+    columns = w.let(f"einsum('bhwc,wkc->bhwk', {grid}, {w.given(data.moderate, x, kx, depth)})")
+    if w.chance(0.3):
+        columns = w.let(f"{columns} + {w.given(data.hiding, 2, 1, x, kx)}")
+    if w.chance(0.3):
+        bias = w.let(f"({rows}[..., None] + {columns}[..., None, :]).reshape(2, {h * x}, {kh * kx})")
+        return w.let(f"F.scaled_dot_product_attention({q}, {k}, {v}, {bias})")
+    scores = w.let(f"{q} @ {k}.mT")
+    biased = w.let(f"{scores}.reshape(2, {h}, {x}, {kh}, {kx}) + {rows}[..., None] + {columns}[..., None, :]")
+    biased = w.let(f"{biased}.reshape({scores}.shape)")
+    return w.let(w.let(f"{biased}.softmax(-1)") + f" @ {v}") if w.chance(0.7) else biased
+
+
+def segments(w):
+    count = w.size() + 1
+    if w.chance(0.6):
+        packed, weights = w.operand(N, 3), w.operand(count, maker=data.positive)
+        # Each row names its segment, so the lengths fit any number of rows.
+        lengths = w.let(f"F.one_hot({w.given(data.integers(0, count), N)}, {count}).sum(0)", 0)
+        spread = w.let(f"{weights}.repeat_interleave({lengths}, output_size={w.pick([N, None])})", 0)
+        step = w.pick(["", "", ".sqrt()", ".reciprocal()"])
+        return w.let(f"{packed} {w.pick('*/')} {spread}{step}[:, None]")
+    lengths, weights = [w.size() - 1 for _ in range(count)], w.operand(count)
+    packed = w.let(f"{w.operand(w.pick([N, sum(lengths) + 2]), 3)}.clone()")
+    for place, length in enumerate(lengths):
+        start = sum(lengths[:place]) + w.chance(0.1)
+        w.run(f"{packed}[{start}:{start + length}] *= {weights}[{place}].detach()")
+        w.disturbed(packed) if w.chance(0.05) else None
+    return packed
+
+
+PATTERNS = [
+    *[plain] * 5,
+    *[window_attention] * 3,
+    *(differences, divided_scores, lookup, outer_product, band, band_of_weights, band_of_slices),
+    *(relative_positions, segments),
+]
