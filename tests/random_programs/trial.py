@@ -20,6 +20,10 @@ REDRAWS, NUDGE = 48, 1e-12
 ROUNDOFF = {"fp64": NUDGE, "fp32": 2**-23, "bf16 autocast": 2**-7}
 
 
+class Raised(Exception):
+    """The compiled program raised where eager did not."""
+
+
 @dataclass(frozen=True)
 class Call:
     length: int
@@ -61,11 +65,12 @@ class Trial:
         for call in self.calls:
             try:
                 is_valid |= self._check(rewritten, call)
-            except Exception as error:
-                if isinstance(getattr(error, "inner_exception", error), MemoryBudgetError):
+            except (AssertionError, Raised) as error:
+                cause = error.__cause__ or error
+                if isinstance(getattr(cause, "inner_exception", cause), MemoryBudgetError):
                     break
                 if isinstance(error, AssertionError) or not self._fails_without_fxfuse(call):
-                    raise AssertionError(f"{error!r}\n# {call}, after {rewritten.kinds}\n{self}") from error
+                    raise AssertionError(f"{cause!r}\n# {call}, after {rewritten.kinds}\n{self}") from cause
                 if not self.refills:
                     break
                 self.refills = False
@@ -99,7 +104,10 @@ class Trial:
                 break
         else:
             return False
-        got = self._run(rewritten, inputs, refilled)
+        try:
+            got = self._run(rewritten, inputs, refilled)
+        except Exception as error:
+            raise Raised from error
         assert got.layout == want.layout, f"laid out as {got.layout}, not {want.layout}"
         errors = self._errors(_comparable(got, want), inputs)
         self.has_compared_gradients |= any(name.startswith("gradient") for name in errors)
@@ -151,8 +159,8 @@ class Trial:
         try:
             for each in self.calls[: self.calls.index(call) + 1]:
                 self._check(compiled, each)
-        except Exception as error:
-            return not isinstance(error, AssertionError)
+        except (AssertionError, Raised) as error:
+            return isinstance(error, Raised)
         return False
 
 
@@ -170,7 +178,10 @@ def _comparable(got, want):
             break
         for name in names:
             assert mine[name].isfinite().all(), f"{name} is not finite"
-            pairs[name] = mine[name], theirs[name]
+            if theirs[name].is_floating_point():
+                pairs[name] = mine[name], theirs[name]
+            else:
+                assert torch.equal(mine[name], theirs[name]), f"{name} differs"
     return pairs
 
 

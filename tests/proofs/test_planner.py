@@ -1,0 +1,91 @@
+"""The planner against every order, and its plans against one einsum."""
+
+import itertools
+import random
+import statistics
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from fxfuse.kernels.contraction.op import as_run, sliced_contraction, slicing_machine
+from fxfuse.kernels.contraction.steps import run_plan
+from fxfuse.planner.machine import machine_for
+from fxfuse.planner.network import Network
+from fxfuse.planner.plan import plan_for, ranked_plans
+from fxfuse.planner.slicing import least_budget, slicing_for
+
+CPU = torch.device("cpu")
+MACHINES = [("cpu", True), ("cpu", False), ("sm_90", True)]
+
+
+def networks(number, operands, sizes):
+    for dice in map(random.Random, range(number)):
+        own = [tuple(dice.sample(range(6), dice.randint(1, 3))) for _ in range(operands)]
+        present = sorted({label for labels in own for label in labels})
+        output = tuple(dice.sample(present, dice.randint(0, min(3, len(present)))))
+        yield Network(tuple(own), output, tuple(dice.choices(sizes, k=6)), torch.float64)
+
+
+def every_order(tensors, free):
+    if len(tensors) == 1:
+        return [()]
+    pairs = itertools.combinations(sorted(tensors), 2)
+    return [(pair, *rest) for pair in pairs for rest in every_order(tensors - set(pair) | {free}, free + 1)]
+
+
+def example(network):
+    tensors = [
+        torch.randn([network.sizes[n] for n in labels], dtype=torch.float64) for labels in network.operands
+    ]
+    return tensors, torch.einsum(
+        *itertools.chain(*zip(tensors, map(list, network.operands))), list(network.output)
+    )
+
+
+@pytest.mark.parametrize("target, fuses", MACHINES)
+def test_every_order_gives_the_same_result(target, fuses):
+    for network in networks(40, 4, [2, 3, 5]):
+        tensors, want = example(network)
+        for order in every_order(set(range(4)), 4):
+            plan = plan_for(network, order, machine_for(CPU, target, fuses))
+            torch.testing.assert_close(run_plan(plan, tensors), want)
+
+
+def test_a_plan_counts_the_flops_of_its_matmuls():
+    plans = (ranked_plans(x, machine_for(CPU, "cpu", False))[0] for x in networks(600, 3, [2, 3, 5]))
+    of_matmuls = [plan for plan in plans if all(step.groups for step in plan.steps)]
+    for plan in of_matmuls:
+        with FlopCounterMode(display=False) as counter:
+            tensors = [
+                torch.ones([plan.network.sizes[n] for n in labels]) for labels in plan.network.operands
+            ]
+            run_plan(plan, tensors)
+        assert plan.cost.flops == counter.get_total_flops()
+    assert len(of_matmuls) > 10
+
+
+@pytest.mark.parametrize("target, fuses", MACHINES)
+@pytest.mark.parametrize(
+    "operands, summary, most", [(3, max, 1.05), (4, max, 1.05), (5, statistics.geometric_mean, 1.1)]
+)
+def test_the_chosen_order_is_near_the_cheapest(operands, summary, most, target, fuses):
+    """Up to four operands, all orders are costed. Within 5%, less memory wins."""
+    machine, ratios = machine_for(CPU, target, fuses), []
+    for network in networks(30, operands, [4, 32, 256]):
+        orders = every_order(set(range(operands)), operands)
+        least = min(plan_for(network, order, machine).cost.seconds for order in orders)
+        ratios.append(ranked_plans(network, machine)[0].cost.seconds / least)
+    assert summary(ratios) <= most
+
+
+def test_the_least_budget_is_met_and_gives_the_same_result():
+    machine, sliced = slicing_machine(CPU), 0
+    for network in networks(30, 3, [3, 4, 5]):
+        tensors, want = example(network)
+        budget = least_budget(as_run(network), machine)
+        slicing = slicing_for(as_run(network), machine, budget)
+        sliced += slicing.blocks > 1
+        assert slicing.cost.scratch_bytes <= budget
+        torch.testing.assert_close(sliced_contraction(network, tensors, torch.float64, budget), want)
+    assert sliced > 20
