@@ -182,3 +182,13 @@ def test_nan_to_num_may_fill_what_lies_off_the_band(nan, fires):
     x, y = pair()
     x[:, 4] = 0
     assert ("band" in rewritten_like_eager(function, x, y, gradients=False).kinds) == fires
+
+
+def test_a_number_that_is_assigned_to_a_slice_of_the_weights():
+    def function(x, y):
+        weights = (x @ y.mT).exp()
+        weights = weights * 2
+        weights[..., :1] = 2
+        return weights.tril(1).triu(-2) @ y
+
+    assert rewritten_like_eager(function, *pair()).kinds == ["band"]

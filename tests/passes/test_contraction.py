@@ -452,3 +452,10 @@ def test_a_symbolic_scalar_may_become_zero(function, kind):
             function, rewritten, *thin(), torch.full((N, D), fill).double(), kind(by), gradients=False
         )
     assert "contraction" in rewritten.kinds and len(rewritten.graphs) < 5
+
+
+def test_a_lookup_by_a_list_stays():
+    rewritten = rewritten_like_eager(
+        lambda q, table: table[[0, 2, 1, 1, 0, 2, 2]] @ q.T, *randn((2, D), (3, D))
+    )
+    assert not rewritten.kinds

@@ -587,7 +587,7 @@ def test_a_hidden_key_may_be_nan(depth, kernels, device):
 
     q, k, _ = qkv()
     inputs = q, k * padding()[:, None, :, None], torch.randn(2, 4, N, depth), padding()
-    assert_fused(function, *(x.to(device) for x in inputs), gradients=False, kernels=kernels)
+    assert_fused(function, *(x.to(device) for x in inputs), gradients={2}, kernels=kernels)
 
 
 def test_a_cap_over_a_divisor_that_may_be_zero_stays():

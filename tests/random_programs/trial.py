@@ -97,7 +97,7 @@ class Trial:
         inputs = self._inputs(call)
         for trained in (self.trained, set()):  # it may write an input, or a value that it has saved
             self.trained = trained
-            with contextlib.suppress(RuntimeError, IndexError):
+            with contextlib.suppress(RuntimeError, IndexError, ValueError):
                 refilled = self._refilled(inputs)
                 run_once(self.function, [*inputs[:2], *_in(torch.float64, inputs[2:])], self.trained)
                 want = self._run(self.function, inputs, refilled)
@@ -116,7 +116,7 @@ class Trial:
         return True
 
     def _errors(self, pairs, inputs):
-        """Ours and eager's, against fp64. No result can be nearer than the exact one rounded.
+        """Ours and eager's, against fp64. Eager's counts as at least one rounding.
 
         fp64 has nothing wider. There, eager's error is taken to be what moving the inputs by 1e-12 does.
         """
@@ -128,13 +128,10 @@ class Trial:
         largest = max((x.abs().max().item() for _, x in pairs.values() if x.numel()), default=0)
         for name, (mine, theirs) in pairs.items():
             if mine.numel() and exact[name].isfinite().all():
-                rounded = (
-                    exact[name] * (1 + NUDGE) if mine.dtype == torch.float64 else exact[name].to(mine.dtype)
-                )
-                own, *bounds = (rms_error(x, exact[name].double()) for x in (mine, theirs, rounded))
+                own, eager = (rms_error(x, exact[name].double()) for x in (mine, theirs))
                 # Where a softmax has one key, eager's gradient is exactly zero, and a fused one's is noise.
-                noise = 0 if exact[name].any() else largest * ROUNDOFF[self.precision]
-                errors[name] = own, max(*bounds, noise)
+                noise = _one_rounding(theirs) if exact[name].any() else largest * ROUNDOFF[self.precision]
+                errors[name] = own, max(eager, noise)
         return errors
 
     def _check_on_more_data(self, rewritten, call):
@@ -166,6 +163,12 @@ class Trial:
 
 def _in(dtype, tensors):
     return [x.to(dtype) if x.is_floating_point() else x for x in tensors]
+
+
+def _one_rounding(x):
+    """Its RMS error is a fifth of epsilon. Autocast rounds some fp32 gradients to bf16."""
+    dtype = torch.bfloat16 if x.dtype == torch.float32 and torch.equal(x, x.bfloat16().float()) else x.dtype
+    return rms_error(x, 0) * max(torch.finfo(dtype).eps / 5, NUDGE)
 
 
 def _comparable(got, want):

@@ -91,7 +91,11 @@ class Writer:
         elif kind == 1:
             write = self.pick(["{}.mul_(0.5)", "{}.add_(1)", "{}[..., :1] = 2", "{}[:1].neg_()", "{} /= 3"])
             target = self.pick([x, other])
-            if self.shape(target) and 0 not in self.scope[target].stride():
+            if (
+                self.shape(target)
+                and self.scope[target].is_floating_point()
+                and 0 not in self.scope[target].stride()
+            ):
                 self.run(write.format(target))
         elif kind == 2 and self.chance(0.2):
             self.run(f"with torch.no_grad(): {x} = {x} * 2")

@@ -90,10 +90,13 @@ def normalise_if_safe(total: Tensor, mass: Tensor, out: Tensor, log_sum: Tensor)
 def attend_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sum: Tensor, bias: Tensor, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of q, k and v. `log_sum` is +inf in a row whose bias is all -inf."""
+    """The gradients of q, k and v, under a mask. `log_sum` is +inf where it hides a whole row."""
     if flash_serves(q, v) and log_sum.nan_to_num(posinf=0).abs_().max() < LARGEST_EXACT_LOGIT:
-        return cpu_flash_backward(grad, q, k, v, out, log_sum, bias, scale)
-    weights = logits_of(q, k, bias, scale).softmax(3).masked_fill_(log_sum.isposinf(), 0)
+        gradients = cpu_flash_backward(grad, q, k, v, out, log_sum, bias, scale)
+        if not math.isnan(gradients[0][..., 0].sum()):
+            return gradients
+    logits = logits_of(q, k, bias, scale).masked_fill_(bias.isneginf(), -torch.inf)
+    weights = logits.softmax(3).masked_fill_(log_sum.isposinf(), 0)
     return gradients_from_weights(grad, q, k, Factor(k), Factor(v.mT), out, weights, scale)[:3]
 
 

@@ -48,6 +48,12 @@ def _padding_term(padding, batch_stride, head_stride, head, keys):
 
 
 @triton.jit
+def _hidden(logits, term):
+    """A padded key may be NaN, which adding its term of -inf would not hide."""
+    return tl.where(term < 0, term, logits)
+
+
+@triton.jit
 def _in_window(logits, start, low, width, strand):
     """Masks a tile, but only if it lies on an edge. The first row's window starts at `low`."""
     stop = tl.minimum(low + width, strand[2])
@@ -93,9 +99,9 @@ def window_forward(
     for start in range(tl.maximum(low, 0), stop, STEP):
         met = _rows(strand, start, STEP)
         logits = flash.logits_of(query_tile, tiles.load(k, key_head, met, DEPTH), scale, 0.0, PRECISION)
-        if padding is not None:  # a padded key may be NaN, which adding -inf would not hide
+        if padding is not None:
             term = _padding_term(padding, padding_batch_stride, padding_head_stride, head, met)[None, :]
-            logits = tl.where(term < 0, term, logits)
+            logits = _hidden(logits, term)
         logits = _in_window(logits, start, low, width, strand)
         state = flash.softmax_step(state, logits, tiles.load(v, key_head, met, VALUE_DEPTH), PRECISION)
     flash.finish_softmax(
@@ -139,7 +145,8 @@ def window_query_gradient(
         key_tile, values = tiles.load(k, key_head, met, DEPTH), tiles.load(v, key_head, met, VALUE_DEPTH)
         logits = flash.logits_of(query_tile, key_tile, scale, 0.0, PRECISION)
         if padding is not None:
-            logits += _padding_term(padding, padding_batch_stride, padding_head_stride, head, met)[None, :]
+            term = _padding_term(padding, padding_batch_stride, padding_head_stride, head, met)[None, :]
+            logits = _hidden(logits, term)
         logits = _in_window(logits, start, low, width, strand)
         grad_logits = flash.logit_gradients(state, logits, values, PRECISION)
         total = tiles.plus_weighted(total, grad_logits, key_tile, PRECISION)
@@ -181,7 +188,8 @@ def window_key_gradients(
         query_tile = tiles.load(q, head, met, DEPTH)
         logits = flash.logits_of(key_tile, query_tile, scale, 0.0, PRECISION)
         if padding is not None:
-            logits += _padding_term(padding, padding_batch_stride, padding_head_stride, head, rows)[:, None]
+            term = _padding_term(padding, padding_batch_stride, padding_head_stride, head, rows)[:, None]
+            logits = _hidden(logits, term)
         logits = _in_window(logits, start, low, width, strand)
         sums = flash.key_gradient_step(
             sums, logits, query_tile, values, saved, head, line, met, VALUE_DEPTH, False, PRECISION

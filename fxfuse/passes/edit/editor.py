@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from fxfuse.internals.aten import call_again
 from fxfuse.internals.autograd import base_of, is_saved_by_its_maker, without_autocast
-from fxfuse.internals.fakes import faking, storage_key, tensors_in, tree_map_only
+from fxfuse.internals.fakes import faking, known_scalar, storage_key, tensors_in, tree_map_only
 from fxfuse.internals.switches import autocast_switched_off
 from fxfuse.internals.symbols import Symbols, size_of
 from fxfuse.ir.index import axes_in
@@ -230,6 +230,10 @@ class Editor:
         """A value that exists only inside a node of several calls."""
         op = value.op
         assert op is not None and op.name
+        if op.name == "literal":
+            return torch.full(
+                value.shape, known_scalar(value.fake), dtype=value.dtype, device=value.fake.device
+            )
         read = partial(self._tensor, tracer, reader, time=time if value.is_view else op.time)
         return tensors_in(call_again(op.target, tree_map_only(Value, read, op.args)))[value.slot]
 

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from fxfuse.internals.fakes import known_scalar
 from fxfuse.ir.conditions import FALSE, Condition, all_of, in_range, is_zero
 from fxfuse.ir.index import Axis, Index, radix_axes, unflatten
 from fxfuse.ir.sizes import product
@@ -78,6 +79,8 @@ class Reader:
         value = element.value
         if not value.is_view and value.storage.is_exposed(element.time):
             return False
+        if any(map(_is_out_of_reach, op.reads)):
+            return False
         if op.written and 0 in op.written[0].shape:
             return 0 not in value.shape  # as `x[:0] = 0` in the first round of a loop
         is_empty = 0 in value.shape or (op.name not in assembly.JOINS and any(0 in x.shape for x in op.reads))
@@ -119,6 +122,12 @@ class Reader:
             return before
         term = RULES[write.name](Step(write, target, own.substitute(values).index, write.time, self.facts))
         return None if term is None else assembly.choice(inside, term, before)
+
+
+def _is_out_of_reach(value: Value) -> bool:
+    """New code cannot read the tensor that torch makes of the list in `x[[0, 2]]`."""
+    is_inner_literal = value.node is None and value.op is not None and value.op.name == "literal"
+    return is_inner_literal and known_scalar(value.fake) is None
 
 
 def _inverse(region: Element, index: Sequence[Index]) -> tuple[Condition, dict[Axis, Index]] | None:
