@@ -5,7 +5,13 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tests.passes.harness import Rewritten, assert_close, assert_like_eager, rewritten_like_eager
+from tests.passes.harness import (
+    Rewritten,
+    assert_close,
+    assert_like_eager,
+    rewritten_as_accurately,
+    rewritten_like_eager,
+)
 
 KIND = "window_attention"
 N = 24
@@ -598,3 +604,13 @@ def test_a_cap_over_a_divisor_that_may_be_zero_stays():
         KIND
         not in rewritten_like_eager(function, *qkv(), torch.arange(N)[:, None] % 2, gradients=False).kinds
     )
+
+
+@pytest.mark.parametrize("decay", [lambda gap, bias: gap * -0.3, lambda gap, bias: bias + gap])
+def test_a_bias_from_a_difference_of_large_times_does_not_cancel(decay):
+    def function(q, k, v, times, bias):
+        scores = q @ k.mT + decay(times[:, None] - times, bias)
+        return scores.masked_fill(~near(q, k), -INF).softmax(-1) @ v
+
+    rewritten = rewritten_as_accurately(function, *qkv(), 1e4 + torch.randn(N), torch.randn(N))
+    assert rewritten.kinds == [KIND]

@@ -149,6 +149,9 @@ def window_attention(w):
     scores = w.let(f"{q} @ {k}.mT * {w.pick([0.4, 's'])}")
     if has_bias := w.chance(0.4):
         scores = w.let(f"{scores} + {w.given(data.hiding, *w.pick([(2, 1, 1, N), (N, N)]))}")
+    elif has_bias := w.chance(0.2):
+        times = w.given(data.points, N)
+        scores = w.let(f"{scores} + ({times}[:, None] - {times}) * 0.3")
     fill = "-inf" if has_bias or w.chance(0.5) else f"torch.finfo({scores}.dtype).min"
     masking = w.pick(["{0}.masked_fill(~{1}, {2})", "torch.where({1}, {0}, {2})"])
     weights = w.let(w.let(masking.format(scores, seen, fill)) + ".softmax(-1)")

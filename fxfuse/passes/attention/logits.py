@@ -104,7 +104,19 @@ class LogitReader:
         term = self._reader.define(element) if is_open else None
         op = producer(element.value, element.time)
         found = self._term(term, op) if term and op else None
-        return replace(found, ops=(*found.ops, op)) if found and op else Logits((Addend(element),))
+        if not (found and op) or self._is_one_bias(found):
+            return Logits((Addend(element),))
+        return replace(found, ops=(*found.ops, op))
+
+    def _is_one_bias(self, found: Logits) -> bool:
+        """A sum such as `time[:, None] - time` stays whole, since scaling its terms apart would cancel.
+
+        Only terms that share out the key's axes among them, as on a grid, are worth taking apart.
+        """
+        biases = [x.core for x in found.addends if isinstance(x.core, Element) and not _may_be_capped(x.core)]
+        if found.is_masked or not 1 < len(biases) == len(found.addends):
+            return False
+        return any(set(self._key.axes) <= set(bias.axes) for bias in biases)
 
     def _unshifted(self, element: Element) -> Logits | None:
         """For a maximum that is subtracted before the mask. After one, it would lift a hidden row to zero."""
@@ -207,6 +219,11 @@ def before_shift(site: Site, element: Element, dim: int) -> tuple[Element, tuple
     if not (is_own and is_current and site.reader.may_look_through(sub, element)):
         return element, ()
     return Element(x, element.index, sub.time), (op, sub)
+
+
+def _may_be_capped(element: Element) -> bool:
+    op = producer(element.value, element.time)
+    return op is not None and op.name == "tanh"
 
 
 def _attached(value: Value) -> Value:
