@@ -44,6 +44,10 @@ def points(shape, draw):
     return draw.normal(shape) + 1000 * (draw.flavour == "offset")
 
 
+def times(shape, draw):
+    return 10_000 + draw.normal(shape)
+
+
 def shares(shape, draw):
     """Each column sums to one."""
     return draw.normal(shape).softmax(0)

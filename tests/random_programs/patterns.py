@@ -40,6 +40,10 @@ def divided_scores(w):
     scores = w.let(f"{w.operand(N, depth)} @ {w.operand(N, depth)}.T")
     count = w.given(data.counts, *w.pick([(N, 1), (N, 1), (N,)]))
     spellings = ["{} / {}", "{} * (1 / {})", "{} * {}.rsqrt()", "{} / {}.clamp(min=1)", "{} / s"]
+    if w.chance(0.25):
+        return w.let(
+            f"torch.addmm({w.given(data.ignored, N, depth)}, {scores}, {w.operand(N, depth)}, beta=s)"
+        )
     scaled = w.let(w.pick(spellings).format(scores, count))
     return cleaned(w, w.let(f"{scaled} @ {w.operand(N, w.size())}", 0))
 
@@ -123,7 +127,7 @@ def band_of_slices(w):
     return w.let(f"sum({weights}[:, k - 1, None] * {y}[k : k + {N}]{step} for k in {offsets})")
 
 
-def _window(w):
+def _window(w, is_closed):
     reach = w.pick([0, 1, 2, 3, 5, 12, 20, 30, "b", "b"])
     spellings = ["{gap}.abs() <= {reach}", "({gap} >= 0) & ({gap} <= {reach})", "{gap} <= {reach}"]
     spellings += [
@@ -132,11 +136,12 @@ def _window(w):
         "({gap} % 2 == 0) & ({gap} <= {reach})",
         "{gap} % 2 == 0",
     ]
-    return f"({w.pick(spellings).format(gap=GAP, reach=reach)})"
+    return f"({w.pick(spellings[:2] if is_closed else spellings).format(gap=GAP, reach=reach)})"
 
 
 def window_attention(w):
-    heads, depth, seen = w.pick([1, 2]), w.size(), _window(w)
+    heads, depth, has_bias = w.pick([1, 2]), w.size(), w.chance(0.4)
+    seen = _window(w, is_closed=has_bias and w.chance(0.9))
     q, k = (w.operand(2, heads, N, depth, maker=data.moderate) for _ in range(2))
     v = w.operand(2, heads, N, w.pick([depth, 3]))
     if w.chance(0.4):
@@ -147,10 +152,10 @@ def window_attention(w):
     if w.chance(0.25):
         return w.let(f"F.scaled_dot_product_attention({q}, {k}, {v}, {seen}, scale={w.pick([None, 's'])})")
     scores = w.let(f"{q} @ {k}.mT * {w.pick([0.4, 's'])}")
-    if has_bias := w.chance(0.4):
+    if has_bias and w.chance(0.7):
         scores = w.let(f"{scores} + {w.given(data.hiding, *w.pick([(2, 1, 1, N), (N, N)]))}")
-    elif has_bias := w.chance(0.2):
-        times = w.given(data.points, N)
+    elif has_bias:
+        times = w.given(data.times, N)
         scores = w.let(f"{scores} + ({times}[:, None] - {times}) * 0.3")
     fill = "-inf" if has_bias or w.chance(0.5) else f"torch.finfo({scores}.dtype).min"
     masking = w.pick(["{0}.masked_fill(~{1}, {2})", "torch.where({1}, {0}, {2})"])

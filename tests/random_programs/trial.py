@@ -3,13 +3,13 @@
 import contextlib
 import random
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from fxfuse.errors import MemoryBudgetError
 from tests.accuracy import rms_error
-from tests.passes.harness import Rewritten, free_inputs, run_once
+from tests.passes.harness import Rewritten, assert_close, free_inputs, run_once
 from tests.random_programs import data
 from tests.random_programs.patterns import PATTERNS, plain
 from tests.random_programs.steps import STEPS
@@ -44,6 +44,9 @@ class Trial:
         self.trained = {2 + place for place in range(len(self.program.inputs)) if dice.random() < share}
         # A small share makes its sizes symbolic, which is slow. The others compile again for each call.
         self.options = {"dynamic": dice.choices([False, None, True], [14, 5, 1])[0]}
+        if seed % 8 == 0 and len({call.scalar for call in self.calls}) > 1:
+            # Where sizes are symbolic too, torch guards a scalar itself.
+            self.calls, self.options["dynamic"] = [replace(call, length=N) for call in self.calls], None
         if inductor:
             self.options["compiles"] = True
         else:
@@ -108,7 +111,9 @@ class Trial:
             got = self._run(rewritten, inputs, refilled)
         except Exception as error:
             raise Raised from error
-        assert got.layout == want.layout, f"laid out as {got.layout}, not {want.layout}"
+        if got.layout != want.layout:  # new code follows Dynamo's fakes, whose strides are not always eager's
+            as_faked = self._run(torch.compile(self.function, backend="aot_eager", dynamic=False), inputs)
+            assert got.layout == as_faked.layout, f"laid out as {got.layout}, not {want.layout}"
         errors = self._errors(_comparable(got, want), inputs)
         self.has_compared_gradients |= any(name.startswith("gradient") for name in errors)
         if any(mine > 2 * theirs for mine, theirs in errors.values()):
@@ -175,6 +180,8 @@ def _comparable(got, want):
     """Where eager's results are finite, ours must be. So must the gradients, if all of eager's are too."""
     mine, theirs, pairs = got.by_name(), want.by_name(), {}
     assert mine.keys() == theirs.keys(), f"only one has {mine.keys() ^ theirs.keys()}"
+    for name in [name for name in theirs if "input" in name and not theirs[name].isfinite().all()]:
+        assert_close(mine[name], theirs.pop(name))
     for kind in ("result", "gradient"):
         names = [name for name in theirs if name.startswith(kind)]
         if not all(theirs[name].isfinite().all() for name in names):
