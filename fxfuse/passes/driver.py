@@ -40,7 +40,7 @@ class Driver:
         self.symbols.spell_out_products()
         self.assumed: list[sympy.Basic] = []
         self._recordings, self._mode, self._is_guarded = Recordings(module, fake_mode), mode, is_guarded
-        self._saved = cache(partial(Saved, module.graph))  # most graphs are never edited
+        self._saved = cache(partial(Saved, module.graph, self.symbols))  # most graphs are never edited
 
     @cached_property
     def flow(self) -> Flow:

@@ -112,7 +112,7 @@ class Trial:
         except Exception as error:
             raise Raised from error
         if got.layout != want.layout:  # new code follows Dynamo's fakes, whose strides are not always eager's
-            as_faked = self._run(torch.compile(self.function, backend="aot_eager", dynamic=False), inputs)
+            as_faked = self._run(torch.compile(self.function, dynamic=False), inputs)
             assert got.layout == as_faked.layout, f"laid out as {got.layout}, not {want.layout}"
         errors = self._errors(_comparable(got, want), inputs)
         self.has_compared_gradients |= any(name.startswith("gradient") for name in errors)

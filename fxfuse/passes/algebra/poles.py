@@ -25,18 +25,8 @@ from fxfuse.passes.lift.assembly import JOINS
 from fxfuse.passes.lift.reader import values_behind
 from fxfuse.passes.site import Decline, Site, describe
 
-_NEVER_NEGATIVE = (
-    "abs",
-    "square",
-    "var",
-    "exp",
-    "relu",
-    "sigmoid",
-    "softplus",
-    "norm",
-    "linalg_vector_norm",
-    "linalg_norm",
-)
+_NORMS = ("norm", "linalg_vector_norm", "linalg_norm")
+_NEVER_NEGATIVE = (*_NORMS, "abs", "square", "var", "exp", "relu", "sigmoid", "softplus")
 _KEEP_THE_SIGN = (*TOTALS, "add", "mul", "sqrt")
 _PASS_INFINITIES_ON = frozenset(
     (*TOTALS, *SUMS, *SCALINGS, *JOINS, "copy", "where", "masked_fill", "dropout", "pad")

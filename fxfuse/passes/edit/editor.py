@@ -13,9 +13,9 @@ from torch.fx import Node
 
 from fxfuse.internals.aten import call_again
 from fxfuse.internals.autograd import base_of, is_saved_by_its_maker, without_autocast
-from fxfuse.internals.fakes import faking, known_scalar, storage_key, tensors_in, tree_map_only
+from fxfuse.internals.fakes import faking, known_scalar, tensors_in, tree_map_only
 from fxfuse.internals.switches import autocast_switched_off
-from fxfuse.internals.symbols import Symbols, size_of
+from fxfuse.internals.symbols import Symbols
 from fxfuse.ir.index import axes_in
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element
@@ -48,7 +48,6 @@ class Editor:
         self.has_edited = False
         self.copies: list[Node] = []  # of values that the graph writes later
         self._recordings, self._symbols, self._saved = recordings, symbols, saved
-        self._spares: dict[Value, Node] = {}  # copies for the backward of the code that is being emitted
         self._graph, self._for_inductor = recordings.module.graph, for_inductor
         self._superseded: set[Node] = set()  # writes that new code makes instead
         self._old_arguments: dict[Node, tuple[Any, Any]] = {}
@@ -111,7 +110,7 @@ class Editor:
         for new in (*self.copies[copies:], *added):
             if fake_of(new) is not None or new.all_input_nodes:  # now, while its arguments are as traced
                 self._recordings.add(new, mode._replace(autocast=frozenset()))
-        self._drop_unsaved_spares(saved.newly_by(added), added)
+        saved.drop_needless_copies(added, self._for_inductor)
 
     def redirect(self, old: Node, new: Node) -> None:
         """Among the nodes that are settled, which are those after the current one."""
@@ -151,25 +150,6 @@ class Editor:
             if node not in self.flow.times:
                 self._graph.erase_node(node)
 
-    def _drop_unsaved_spares(self, saved: set[int], added: list[Node]) -> None:
-        """Inductor may save a mask or a bias in place of a larger tensor, and make that again from it."""
-
-        def count(fake: Tensor) -> int:
-            return self._symbols.example(size_of(fake.numel())) or 0
-
-        largest = max(
-            (count(x) for node in added for x in tensors_in(fake_of(node)) if x.requires_grad), default=0
-        )
-        for value, spare in self._spares.items():
-            is_cheaper = not value.is_inexact or (
-                not value.fake.requires_grad and count(value.fake) < largest
-            )
-            may_be_saved = saved and self._for_inductor and is_cheaper
-            if not (may_be_saved or storage_key(fake_of(spare)) in saved):
-                spare.replace_all_uses_with(spare.all_input_nodes[0])
-                self._graph.erase_node(spare)
-        self._spares.clear()
-
     def _is_read_beyond(self, value: Value, end: int) -> bool:
         """A later `as_strided` of a slice can reach the rest of its tensor."""
         whole, *views = value.storage.values
@@ -208,17 +188,12 @@ class Editor:
             write.time >= now for write in value.storage.writes
         )
         if is_current and not may_be_saved:
-            return self._spare(tracer, value, tensor, now) if self.flow.modes[reader].grad else tensor
+            trains = self.flow.modes[reader].grad
+            return self._saved().safe_to_save(tracer, value, now, self._for_inductor) if trains else tensor
         with self._graph.inserting_before(reader if is_current else self.flow.ops[time].node):
             copy = snapshot(tensor) if self._needs_snapshot(reader, value, time) else tensor.clone()
         self.copies.append(tracer.node_of(copy))
         return copy
-
-    def _spare(self, tracer: Tracer, value: Value, tensor: Tensor, now: int) -> Tensor:
-        """A copy, if the caller may write the tensor before the backward. It goes if nothing saves it."""
-        if value not in self._spares and self._saved().may_be_refilled(value, now, self._for_inductor):
-            self._spares[value] = tracer.node_of(snapshot(tensor) if self._for_inductor else tensor.clone())
-        return fake_of(self._spares[value]) if value in self._spares else tensor
 
     def _needs_snapshot(self, reader: Node, value: Value, time: int) -> bool:
         storage, since = value.storage, min(time, self.flow.times[reader].start)
