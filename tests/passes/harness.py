@@ -87,7 +87,7 @@ class Run(NamedTuple):
     outputs: list
     inputs: list  # as the call left them
     gradients: tuple
-    layout: list  # each output's dtype, strides, need of a gradient and aliases
+    layout: list  # each output's strides, dtype, need of a gradient and aliases
 
     def by_name(self):
         named = {"result": self.outputs, "result in input": self.inputs, "gradient": self.gradients}
@@ -108,7 +108,7 @@ def run_once(function, inputs, trained, parameters=(), autocast=False, refilled=
     """The inputs at the places in `refilled` are overwritten between the forward and the backward."""
     outputs, inputs, leaves = _called(function, inputs, trained, autocast)
     tensors = tensors_in(inputs)
-    layout = [(y.dtype, _strides(y), y.requires_grad, _aliases(y, outputs + tensors)) for y in outputs]
+    layout = [(_strides(y), y.dtype, y.requires_grad, _aliases(y, outputs + tensors)) for y in outputs]
     as_left = [x.detach().clone() for x in tensors]
     for place in refilled:
         inputs[place].detach().fill_(1)

@@ -111,9 +111,10 @@ class Trial:
             got = self._run(rewritten, inputs, refilled)
         except Exception as error:
             raise Raised from error
-        if got.layout != want.layout:  # new code follows Dynamo's fakes, whose strides are not always eager's
-            as_faked = self._run(torch.compile(self.function, dynamic=False), inputs)
-            assert got.layout == as_faked.layout, f"laid out as {got.layout}, not {want.layout}"
+        # The strides of an einsum of three tensors are not those of its fake, and change with its sizes.
+        fields = slice(int(bool(re.search(r"einsum\('\w*,\w*,", self.program.source))), None)
+        mine, theirs = ([each[fields] for each in run.layout] for run in (got, want))
+        assert mine == theirs, f"laid out as {mine}, not {theirs}"
         errors = self._errors(_comparable(got, want), inputs)
         self.has_compared_gradients |= any(name.startswith("gradient") for name in errors)
         if any(mine > 2 * theirs for mine, theirs in errors.values()):

@@ -19,7 +19,7 @@ from fxfuse.internals.symbols import Symbols
 from fxfuse.ir.index import axes_in
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element
-from fxfuse.ir.values import Op, Storage, Value
+from fxfuse.ir.values import Mode, Op, Storage, Value
 from fxfuse.kernels.snapshot import snapshot
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
@@ -48,6 +48,7 @@ class Editor:
         self.has_edited = False
         self.copies: list[Node] = []  # of values that the graph writes later
         self._recordings, self._symbols, self._saved = recordings, symbols, saved
+        self._read: dict[Value, Node] = {}  # what the latest new code reads with no copy
         self._graph, self._for_inductor = recordings.module.graph, for_inductor
         self._superseded: set[Node] = set()  # writes that new code makes instead
         self._old_arguments: dict[Node, tuple[Any, Any]] = {}
@@ -97,20 +98,32 @@ class Editor:
         switched = (
             autocast_switched_off(self._graph, device) if mode.autocast_dtype(device) else nullcontext()
         )
-        copies, saved = len(self.copies), self._saved()
+        saved, self._read = self._saved(), {}
+        with self._tracing(node, mode, tracer) as added, switched:
+            yield emit, tracer
+        now = self.flow.times[node].start
+        for value in saved.to_copy(self._read, now, added, self._for_inductor) if mode.grad else ():
+            with self._tracing(added[0], mode, tracer):
+                source = self._read[value]
+                tensor = tracer.bind(value.fake, source)
+                copy = tracer.node_of(snapshot(tensor) if self._for_inductor else tensor.clone())
+            for new in added:
+                new.replace_input_with(source, copy)
+
+    @contextmanager
+    def _tracing(self, before: Node, mode: Mode, tracer: Tracer) -> Iterator[list[Node]]:
+        copies = len(self.copies)
         with (
-            nodes_added_before(node) as added,
-            switched,
+            nodes_added_before(before) as added,
             faking(self._recordings.fake_mode),
             torch.set_grad_enabled(mode.grad),
             without_autocast(),
             tracer,
         ):
-            yield emit, tracer
+            yield added
         for new in (*self.copies[copies:], *added):
             if fake_of(new) is not None or new.all_input_nodes:  # now, while its arguments are as traced
                 self._recordings.add(new, mode._replace(autocast=frozenset()))
-        saved.drop_needless_copies(added, self._for_inductor)
 
     def redirect(self, old: Node, new: Node) -> None:
         """Among the nodes that are settled, which are those after the current one."""
@@ -188,8 +201,8 @@ class Editor:
             write.time >= now for write in value.storage.writes
         )
         if is_current and not may_be_saved:
-            trains = self.flow.modes[reader].grad
-            return self._saved().safe_to_save(tracer, value, now, self._for_inductor) if trains else tensor
+            self._read[value] = value.node
+            return tensor
         with self._graph.inserting_before(reader if is_current else self.flow.ops[time].node):
             copy = snapshot(tensor) if self._needs_snapshot(reader, value, time) else tensor.clone()
         self.copies.append(tracer.node_of(copy))

@@ -1,6 +1,6 @@
-"""Copies what new code would save for the backward, and eager does not.
+"""Finds what new code saves for the backward, and eager does not.
 
-The caller may refill such a buffer between the forward and the backward.
+That must be copied, since the caller may refill it between the forward and the backward.
 """
 
 from __future__ import annotations
@@ -16,8 +16,6 @@ from fxfuse.internals.autograd import saved_behind
 from fxfuse.internals.fakes import storage_key, tensors_in
 from fxfuse.internals.symbols import Symbols, size_of
 from fxfuse.ir.values import Value
-from fxfuse.kernels.snapshot import snapshot
-from fxfuse.passes.edit.tracer import Tracer
 from fxfuse.passes.lift.reader import values_behind
 from fxfuse.passes.shape_prop import fake_of
 
@@ -26,30 +24,20 @@ class Saved:
     """It reads autograd's record on the fakes, so it must be made before the graph is edited."""
 
     def __init__(self, graph: Graph, symbols: Symbols) -> None:
-        self._graph, self._symbols = graph, symbols
-        self._seen: set[Any] = set()
+        self._symbols, self._seen = symbols, set[Any]()
         self._by_eager = saved_behind(_fakes(graph.nodes), self._seen)
-        self._copies: dict[tuple[Tracer, Value], Node] = {}
 
-    def safe_to_save(self, tracer: Tracer, value: Value, time: int, for_inductor: bool) -> Tensor:
-        """The value's tensor, which the tracer must know, or a copy of it."""
-        key = tracer, value
-        if key not in self._copies and self._may_be_refilled(value, time, for_inductor):
-            self._copies[key] = tracer.node_of(snapshot(value.fake) if for_inductor else value.fake.clone())
-        return fake_of(self._copies[key]) if key in self._copies else value.fake
-
-    def drop_needless_copies(self, added: list[Node], for_inductor: bool) -> None:
-        """Once the new code is whole, it shows which of them it saves."""
+    def to_copy(self, read: Iterable[Value], time: int, added: list[Node], for_inductor: bool) -> list[Value]:
+        """Among the values that the added nodes read."""
         saved = saved_behind(_fakes(added), self._seen)
         largest = max((self._count(x) for x in _fakes(added) if x.requires_grad), default=0)
-        for (_, value), copy in self._copies.items():
+
+        def may_be_saved(value: Value) -> bool:
             # Inductor may save a mask or a bias in place of a larger tensor, and make that again from it.
             is_small = not value.fake.requires_grad and self._count(value.fake) < largest
-            may_be_saved = for_inductor and saved and (is_small or not value.is_inexact)
-            if copy in added and not (may_be_saved or storage_key(fake_of(copy)) in saved):
-                copy.replace_all_uses_with(copy.all_input_nodes[0])
-                self._graph.erase_node(copy)
-        self._copies.clear()
+            return storage_key(value.fake) in saved or (for_inductor and (is_small or not value.is_inexact))
+
+        return [x for x in read if saved and may_be_saved(x) and self._may_be_refilled(x, time, for_inductor)]
 
     def _may_be_refilled(self, value: Value, time: int, for_inductor: bool) -> bool:
         """A parameter changes only after the backward, and may be too large to copy at each step."""
