@@ -409,6 +409,27 @@ def test_a_zero_divisor_stays_where_later_code_tells_inf_from_nan(name, clean, o
     assert rewritten.largest_tensor() == N * N and "may be zero" in rewritten.reasons("contraction")
 
 
+@pytest.mark.parametrize("clean, fires", [(torch.nan_to_num, False), (torch.sin, True)])
+def test_any_factor_may_be_infinite_where_the_code_expects_that(clean, fires):
+    def function(q, k, v, count):
+        return clean((q @ k.T * count.log()) @ v)
+
+    rewritten = rewritten_like_eager(
+        function, *thin(), torch.arange(N).double()[:, None] % 3, gradients=False
+    )
+    assert (rewritten.largest_tensor() < N * N) == fires
+    assert ("may be infinite" in rewritten.reasons("contraction")) != fires
+
+
+def test_a_bias_that_centres_a_layer_does_not_cancel():
+    def function(x, first, bias, second):
+        return F.linear(F.linear(x, first, bias), second)
+
+    first = torch.randn(512, 8)
+    inputs = far_points(), first, -1000 * first.sum(1), torch.randn(4, 512)
+    assert rewritten_as_accurately(function, *inputs).kinds == ["contraction"]
+
+
 def test_a_reciprocal_under_autocast_is_a_divisor_too():
     function = torch.autocast("cpu")(lambda *inputs: DIVISIONS["reciprocal"](*inputs).nan_to_num(0, 1, 1))
     inputs = *thin(torch.float32), torch.arange(N).float()[:, None] % 3

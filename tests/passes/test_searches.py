@@ -41,6 +41,9 @@ LOOPS = {
     "transposes": lambda n, q, k, v, keep: under(
         looped(lambda x, _: (x | keep) & (x.T | ~keep), gap() < 3, n), q, k, v
     ),
+    "choices": lambda n, q, k, v, keep: under(
+        looped(lambda x, _: x.where(x.T, ~x), keep ^ keep[:, None].flip(0), n), q, k, v
+    ),
     "sums of positions": lambda n, q, k, v, keep: under(looped(lambda x, _: x + x, gap(), n) < 9, q, k, v),
     "folds": lambda n, q, k, v, keep: under(looped(lambda x, _: (x - 2).abs(), gap(), n) < 9, q, k, v),
     "many folds": lambda n, q, k, v, keep: under(sum((gap() - i).abs() for i in range(n)) < 999, q, k, v),

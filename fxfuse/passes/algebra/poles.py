@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ from fxfuse.ir.values import Op, Value
 from fxfuse.passes.algebra.product import Product
 from fxfuse.passes.algebra.sources import TOTALS, is_move
 from fxfuse.passes.edit.labeled import Labeled
-from fxfuse.passes.lift.arithmetic import DIVIDES, SCALINGS, SUMS
+from fxfuse.passes.lift.arithmetic import DIVIDES, MULTIPLIES, SCALINGS, SUMS
 from fxfuse.passes.lift.assembly import JOINS
 from fxfuse.passes.lift.reader import values_behind
 from fxfuse.passes.site import Decline, Site, describe
@@ -31,6 +31,7 @@ _KEEP_THE_SIGN = (*TOTALS, "add", "mul", "sqrt")
 _PASS_INFINITIES_ON = frozenset(
     (*TOTALS, *SUMS, *SCALINGS, *JOINS, "copy", "where", "masked_fill", "dropout", "pad")
 )
+_EXPECT_INFINITIES = ("nan_to_num", "isnan", "isinf", "isposinf", "isneginf", "isfinite")
 _MAKE_NAN_OF_THEM = ("layer_norm", "group_norm", "rms_norm")
 
 
@@ -64,11 +65,17 @@ def moved_poles(site: Site, products: Iterable[Product], ops: Collection[Op]) ->
         frozenset((x.value, x.time) for x in some if _is_summed(site, x, ops)) for some in (divisors, factors)
     ]
     # A divisor after the last sum stays there, but a factor may move into it.
-    if (summed[0] or factors) and (op := _telling_op(site)):
-        raise Decline(
-            f"a divisor that may be zero would move past a sum, which {describe(op)} could show: "
-            "clamp the divisor, or divide after the product"
-        )
+    has_poles, scales = summed[0] or factors, any(op.name in MULTIPLIES and op.reads[1:] for op in ops)
+    for op in _telling_ops(site) if has_poles or scales else ():
+        if has_poles:
+            raise Decline(
+                f"a divisor that may be zero would move past a sum, which {describe(op)} could show: "
+                "clamp the divisor, or divide after the product"
+            )
+        if op.name in _EXPECT_INFINITIES:
+            raise Decline(
+                f"a factor that may be infinite would move past a sum, which {describe(op)} could show"
+            )
     return Poles(*summed)
 
 
@@ -150,8 +157,8 @@ def _is_summed(site: Site, element: Element, ops: set[Op]) -> bool:
     return False
 
 
-def _telling_op(site: Site) -> Op | None:
-    """A later op that may make a finite number of an infinity in the site's value, or of NaN."""
+def _telling_ops(site: Site) -> Iterator[Op]:
+    """The later ops that may make a finite number of an infinity in the site's value, or of NaN."""
     pending, seen = [site.value.storage], {site.value.storage}
     start = site.flow.times[site.node].stop
     while pending:
@@ -163,8 +170,7 @@ def _telling_op(site: Site) -> Op | None:
                 op.name in DIVIDES and isinstance(op["other"], Value) and op["other"].storage is storage
             )
             if is_divisor or not (is_move(op) or op.name in _PASS_INFINITIES_ON):
-                return op
-            if op.result.storage not in seen:
+                yield op
+            elif op.result.storage not in seen:
                 seen.add(op.result.storage)
                 pending.append(op.result.storage)
-    return None

@@ -24,7 +24,9 @@ _TWICE_AS_WIDE = {
 }
 
 
-def dtype_to_spread_in(pieces: Sequence[Product], ops: Sequence[Op]) -> torch.dtype | None:
+def dtype_to_spread_in(
+    pieces: Sequence[Product], ops: Sequence[Op], has_dense_piece: bool
+) -> torch.dtype | None:
     """The last of the ops adds the pieces up. None if no dtype is wide enough."""
     last = ops[-1]
     stages = [op for op in (last, *(op for piece in pieces for op in piece.ops)) if not is_move(op)]
@@ -34,11 +36,12 @@ def dtype_to_spread_in(pieces: Sequence[Product], ops: Sequence[Op]) -> torch.dt
     wide = _TWICE_AS_WIDE.get(dtype)
     if wide and wide.itemsize > 4 and last.result.fake.is_mps:  # Apple's GPUs have no fp64
         wide = None
-    # A piece that is a sum of products has been rounded by eager too. One exact piece has nothing to cancel
-    # but those. A difference is usually written because it is small, so it is kept wide where it can be.
+    # Eager has rounded each piece that is a sum of products, and one exact piece has only those to cancel.
+    # The same dtype then loses a few bits at most. That is worth it only to spare widening the W of
+    # `W + B @ A`, and not for a difference, which is usually written because it is small.
     is_rounded = sum(not piece.summed for piece in pieces) <= 1
     subtracts = any(piece.symbolic or piece.scale.real < 0 for piece in pieces)
-    if not is_rounded or (subtracts and wide):
+    if not is_rounded or (wide and (subtracts or not has_dense_piece)):
         return wide
     totals = (op.result.dtype for op in stages if op.name in TOTALS)
     rounded = reduce(torch.promote_types, totals, last.result.dtype)

@@ -124,11 +124,12 @@ def _are_usable(products: list[Product]) -> bool:
 def _over_sum(opening: _Opening) -> Spread | None:
     product, place = opening.rest, opening.place
     pieces, axes = summands(opening.expander, opening.term), product.factors[place].axes
-    is_promising = any(x.summed for x in pieces) or not any(_is_dense(x, axes) for x in pieces)
+    has_dense_piece = any(_is_dense(x, axes) for x in pieces)
+    is_promising = any(x.summed for x in pieces) or not has_dense_piece
     terms = [product.times(piece, place) for piece in pieces]
     if not (is_promising and _are_usable(terms)):
         return None
-    dtype = dtype_to_spread_in(pieces, opening.ops)
+    dtype = dtype_to_spread_in(pieces, opening.ops, has_dense_piece)
     # The other factors stay whole, since a product of two sums would cancel in any dtype.
     others = replaced(product.factors, place)
     return Spread(tuple(opening.variants(x, others) for x in terms), dtype) if dtype else None

@@ -31,7 +31,7 @@ from fxfuse.passes.lift.memo import remembered
 from fxfuse.passes.lift.reader import Reader
 
 _DEPTH = 48  # a mask is a few ops deep; this stops the walk into a model's activations
-_MOST_LEAVES = 512
+_MOST_LEAVES = 256
 _EXACT_UP_TO = {
     torch.int16: 2**15 - 1, torch.int8: 127, torch.float32: 2**24, torch.float16: 2048, torch.bfloat16: 256,
 }  # fmt: skip
@@ -152,9 +152,10 @@ def condition_of(reader: Reader, element: Element, depth: int = _DEPTH) -> Condi
 
 def manageable(reader: Reader, condition: Condition) -> Condition | None:
     """None if it has grown too large to prove anything of."""
-    is_small = leaf_count(condition) <= _MOST_LEAVES
-    reader.facts.gave_up |= not is_small
-    return condition if is_small else None
+    if leaf_count(condition) <= _MOST_LEAVES:
+        return condition
+    reader.memo.give_up()
+    return None
 
 
 def _condition(reader: Reader, term: Term, depth: int) -> Condition | None:

@@ -18,8 +18,12 @@ class Memo:
     """What one reader's walks have found."""
 
     def __init__(self, facts: Facts) -> None:
-        self._facts, self._visits, self._nested = facts, 0, 0
+        self._facts, self._visits, self._nested, self._has_given_up = facts, 0, 0, False
         self._known: dict[Hashable, Any] = {}
+
+    def give_up(self) -> None:
+        """No walk of this reader looks any further."""
+        self._has_given_up = self._facts.gave_up = True
 
     def recall(self, walk: Callable[..., Any], owner: Any, element: Element, depth: int) -> Any:
         key = walk, element, depth
@@ -27,7 +31,8 @@ class Memo:
             return self._known[key]
         self._visits = self._visits + 1 if self._nested else 0
         if self._visits > _MOST_VISITS or self._nested > _MOST_NESTED:
-            self._facts.gave_up = True
+            self.give_up()
+        if self._has_given_up:
             return walk(owner, element, 0)
         self._nested += 1
         try:
