@@ -260,3 +260,13 @@ def test_a_zero_divisor_before_the_layer_gives_nan(clean, fires):
     rewritten = rewritten_like_eager(function, *operands, count - 0.5, gradients=False)
     assert ("outer_linear" in rewritten.kinds) == fires
     assert ("may be zero" in rewritten.reasons("outer_linear")) != fires
+
+
+def test_a_symbolic_scale_may_become_zero():
+    def function(a, b, w, bias, count, scale):
+        return F.linear(flat(a, b) / count * scale, w, bias)
+
+    rewritten = Rewritten(function)
+    for scale in (2.0, 3.0, 0.0):
+        assert_like_eager(function, rewritten, *inputs(), scale)
+    assert rewritten.kinds == ["outer_linear"] * 2

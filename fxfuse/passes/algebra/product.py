@@ -47,6 +47,11 @@ class Product:
         return not (self.factors or self.divisors or self.is_scaled)
 
     @property
+    def may_be_zero(self) -> bool:
+        """So that one must multiply by it, and cannot divide by its inverse."""
+        return bool(self.factors) or not all(divides for _, divides in self.symbolic)
+
+    @property
     def is_usable(self) -> bool:
         in_range = 1 / _SCALE_RANGE <= abs(self.scale) <= _SCALE_RANGE
         return in_range and all(element.is_plain for element in self.reads)

@@ -34,7 +34,7 @@ class Call:
         first = self.chunks[0].operands
         a, b, weight = (self._operand(emit, name, dtype) for name in ("a", "b", "weight"))
         bias = self._operand(emit, "bias", dtype) if "bias" in first else None
-        masks = any(chunk.operands["between"].factors for chunk in self.chunks)
+        masks = any(chunk.operands["between"].may_be_zero for chunk in self.chunks)
         divides = not masks and not all(chunk.operands["between"].is_one for chunk in self.chunks)
         result = outer_linear(
             a,
@@ -51,7 +51,7 @@ class Call:
         groups = [self.output[role] for role in "nijz"]
         for addend in self.addends:
             result = result + addend.tensor(emit, groups, result)
-        if any(chunk.operands["after"].factors for chunk in self.chunks):
+        if any(chunk.operands["after"].may_be_zero for chunk in self.chunks):
             result = result * self._operand(emit, "after", wide_dtype(dtype))
         elif not all(chunk.operands["after"].is_one for chunk in self.chunks):
             result = result / self._operand(emit, "after", wide_dtype(dtype), inverts=True)
