@@ -1,6 +1,7 @@
 """Makes a random program from a seed, and compares its rewritten form with eager over several calls."""
 
 import contextlib
+import math
 import random
 import re
 from dataclasses import dataclass, replace
@@ -137,7 +138,8 @@ class Trial:
                 own, eager = (rms_error(x, exact[name].double()) for x in (mine, theirs))
                 # Where a softmax has one key, eager's gradient is exactly zero, and a fused one's is noise.
                 noise = _one_rounding(theirs) if exact[name].any() else largest * ROUNDOFF[self.precision]
-                errors[name] = own, max(eager, noise)
+                if math.isfinite(eager):  # a result may hold its dtype's minimum
+                    errors[name] = own, max(eager, noise)
         return errors
 
     def _check_on_more_data(self, rewritten, call):
