@@ -12,7 +12,7 @@ Shape = tuple[int | None, ...]  # None for a size that depends on data
 
 
 @dataclass(frozen=True)
-class Step:
+class Statement:
     """One node. `role` is "input", "temporary", "result", "view" (no memory of its own) or "other"."""
 
     name: str
@@ -31,7 +31,7 @@ class Step:
 class Listing:
     """The steps of a graph and of the bodies nested in it, and the same as Python."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[Statement, ...]
     code: str
 
 

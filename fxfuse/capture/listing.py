@@ -17,7 +17,7 @@ from fxfuse.internals.fakes import storage_key, tree_leaves
 from fxfuse.internals.tracing import size_hint
 from fxfuse.passes.shape_prop import fake_of
 from fxfuse.passes.source import source_of
-from fxfuse.records import Listing, Step
+from fxfuse.records import Listing, Statement
 
 _IS_ALIAS = "fxfuse_is_alias"
 
@@ -29,7 +29,7 @@ def list_graph(gm: GraphModule, parameters: Sequence[str] = ()) -> Listing:
     return Listing(tuple(steps), gm.print_readable(print_output=False).strip())
 
 
-def _steps(gm: GraphModule, prefix: str, parameters: Sequence[str]) -> Iterator[Step]:
+def _steps(gm: GraphModule, prefix: str, parameters: Sequence[str]) -> Iterator[Statement]:
     storages = _storages_by_node(gm)
     results = {key for node in gm.graph.output_node().all_input_nodes for key in storages[node]}
     labels = {node: _label(node, parameters) for node in gm.graph.nodes}
@@ -47,7 +47,7 @@ def _steps(gm: GraphModule, prefix: str, parameters: Sequence[str]) -> Iterator[
             role = "view" if not fresh else "result" if results & fresh.keys() else "temporary"
         shown = tensors[0] if tensors and role != "other" else None
         file, line = (None, None) if role == "input" else source_of(node)
-        yield Step(
+        yield Statement(
             name=names[node],
             op=labels[node],
             arguments=_arguments(node, names),

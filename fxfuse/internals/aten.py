@@ -18,7 +18,7 @@ _SCALAR_READS = {torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense
 _DETACHES = {torch.ops.aten.detach.default, torch.ops.aten.detach_.default}
 
 
-class Call(NamedTuple):
+class AtenCall(NamedTuple):
     target: Any
     args: dict[str, Any]
     written: list[torch.Tensor]
@@ -46,7 +46,7 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, expected: Any, compute: bool) -> None:
         super().__init__()
         self.expected, self.compute = expected, compute
-        self.calls: list[Call] = []
+        self.calls: list[AtenCall] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -75,7 +75,7 @@ class _Recorder(TorchDispatchMode):
                 result = func(*args, **kwargs)
         else:
             result = self.expected
-        self.calls.append(Call(func, bound, written, result))
+        self.calls.append(AtenCall(func, bound, written, result))
         return result
 
     def _has_just_made(self, tensor: torch.Tensor) -> bool:
@@ -89,7 +89,7 @@ class _Recorder(TorchDispatchMode):
 
 def record_calls(
     run: Callable[[], Any], expected: Any, mode: FakeTensorMode, is_one_call: bool
-) -> tuple[list[Call], Any] | None:
+) -> tuple[list[AtenCall], Any] | None:
     """The calls that `run` makes and what it returns, or None if it cannot be run again.
 
     `expected` is its known result. That answers a lone call, which saves computing it. No write is made.

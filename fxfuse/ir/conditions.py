@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from fxfuse.ir.index import Axis, Extreme, Index
 from fxfuse.ir.sizes import Size
@@ -119,13 +116,3 @@ def substitute(condition: Condition, values: Mapping[Axis, Index]) -> Condition:
     assert not isinstance(condition, Flag)
     join = all_of if isinstance(condition, AllOf) else any_of
     return join(substitute(part, values) for part in condition.parts)
-
-
-def evaluate(condition: Condition, values: Mapping[Axis, Any]) -> Any:
-    """The truth at NumPy arrays of axis values, for conditions with no flags."""
-    if isinstance(condition, NotNegative):
-        return condition.index.evaluate(values) >= 0
-    assert not isinstance(condition, Flag)
-    every = isinstance(condition, AllOf)
-    parts = (evaluate(part, values) for part in condition.parts)
-    return functools.reduce(operator.and_ if every else operator.or_, parts, every)

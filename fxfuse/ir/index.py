@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from fxfuse.ir.sizes import Size, never_negative, quotient, tidy
 
@@ -184,10 +183,6 @@ class Index:
                 return whole + laps - Index.of(Quotient(atom.inner, divisor)) * times, remainder
         return whole + Index.of(Quotient(rest, divisor)), Index.of(Remainder(rest, divisor))
 
-    def evaluate(self, values: Mapping[Axis, Any]) -> Any:
-        """The index at NumPy arrays of axis values. All sizes must be ints."""
-        return sum((times * _evaluate(atom, values) for atom, times in self.terms.items()), self.constant)
-
 
 def extreme(largest: bool, first: Index, second: Index) -> Index:
     if (first - second).never_negative():
@@ -315,12 +310,3 @@ def _bounds_of(atom: Atom) -> Bounds | None:
         if never_negative(sign * (far - other)):
             return (near, far) if atom.largest else (far, near)
     return None
-
-
-def _evaluate(atom: Atom, values: Mapping[Axis, Any]) -> Any:
-    if isinstance(atom, Axis):
-        return values[atom]
-    if isinstance(atom, Extreme):
-        first, second = atom.first.evaluate(values), atom.second.evaluate(values)
-        return second + (first - second) * ((first > second) == atom.largest)
-    return divmod(atom.inner.evaluate(values), atom.divisor)[isinstance(atom, Remainder)]

@@ -63,7 +63,7 @@ class Pointwise:
 
 
 @dataclass(frozen=True)
-class Total:
+class Reduce:
     """The sum of `body` over `loops`. A matmul is a total of a `mul` that is never stored."""
 
     loops: tuple[Index, ...]
@@ -113,4 +113,4 @@ class Gathered:
     wraps_negative: bool = False
 
 
-Term = Element | Number | Position | Pointwise | Total | Choice | Joined | Gathered
+Term = Element | Number | Position | Pointwise | Reduce | Choice | Joined | Gathered

@@ -20,7 +20,7 @@ from fxfuse.passes.edit.saved import Saved
 from fxfuse.passes.flow.flow import Flow
 from fxfuse.passes.flow.recording import Recordings
 from fxfuse.passes.flow.targets import name_of
-from fxfuse.passes.lift.facts import DependsOnData
+from fxfuse.passes.prove.facts import DependsOnData
 from fxfuse.passes.shape_prop import EfficientShapeProp
 from fxfuse.passes.site import Decline, Proposal, Rule, Site, Sweep
 from fxfuse.passes.source import source_of

@@ -15,16 +15,16 @@ from fxfuse.internals.fakes import fake_mode_of
 from fxfuse.internals.switches import current_mode, is_transformed
 from fxfuse.ir.findings import Findings
 from fxfuse.options import KINDS, Options
-from fxfuse.passes.attention.rel_pos_rule import rel_pos
-from fxfuse.passes.attention.window_rule import window_attention
-from fxfuse.passes.band.attention import band_attention
-from fxfuse.passes.band.rule import band
-from fxfuse.passes.contraction.rule import contraction
 from fxfuse.passes.driver import Driver
 from fxfuse.passes.edit.tidy import tidy_views
-from fxfuse.passes.outer_linear.rule import outer_linear
-from fxfuse.passes.segment.lone_row import allow_lone_rows
-from fxfuse.passes.segment.rule import segment
+from fxfuse.passes.rules.attention.rel_pos_rule import rel_pos
+from fxfuse.passes.rules.attention.window_rule import window_attention
+from fxfuse.passes.rules.band.attention import band_attention
+from fxfuse.passes.rules.band.rule import band
+from fxfuse.passes.rules.contraction.rule import contraction
+from fxfuse.passes.rules.outer_linear.rule import outer_linear
+from fxfuse.passes.rules.segment.lone_row import allow_lone_rows
+from fxfuse.passes.rules.segment.rule import segment
 from fxfuse.passes.shape_prop import EfficientShapeProp, fake_of
 from fxfuse.passes.site import Rule
 

@@ -17,8 +17,8 @@ from fxfuse.kernels.dispatch import triton_is_installed
 from fxfuse.options import Options
 from fxfuse.passes.edit.editor import Build, Editor
 from fxfuse.passes.flow.targets import is_setitem
-from fxfuse.passes.lift.facts import Facts
 from fxfuse.passes.lift.reader import Reader, whole
+from fxfuse.passes.prove.facts import Facts
 from fxfuse.planner.choice import Trade
 from fxfuse.planner.cost import Cost
 from fxfuse.planner.machine import Machine, machine_for

@@ -41,17 +41,17 @@ def groups_of(left: Labels, right: Labels, kept: Labels) -> Groups:
 
 
 @dataclass(frozen=True)
-class Step:
+class PlanStep:
     """Multiplies one or two tensors and sums what `result` lacks: by a matmul if it has groups."""
 
     tensors: tuple[int, ...]
     result: Labels
     groups: Groups | None = None
 
-    def transposed(self) -> Step:
+    def transposed(self) -> PlanStep:
         assert self.groups
         batch, rows, columns, depth = self.groups
-        return Step(self.tensors[::-1], (*batch, *columns, *rows), Groups(batch, columns, rows, depth))
+        return PlanStep(self.tensors[::-1], (*batch, *columns, *rows), Groups(batch, columns, rows, depth))
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Plan:
 
     network: Network
     order: Order
-    steps: tuple[Step, ...]
+    steps: tuple[PlanStep, ...]
     scaled: int  # the smallest tensor, which takes the scale
     cost: Cost
 
@@ -78,12 +78,6 @@ def becomes_a_loop(machine: Machine, groups: Groups) -> bool:
     return (
         machine.fuses and not machine.on_gpu and bool(groups.batch) and not (groups.rows and groups.columns)
     )
-
-
-def fused_loop_cost(network: Network, machine: Machine) -> Cost:
-    """Of a multiply and a sum of two operands, as one loop."""
-    summed = {label for labels in network.operands for label in labels}.difference(network.output)
-    return _Builder(network, machine, False).loop_cost((0, 1), network.output, (*network.output, *summed))
 
 
 def plan_for(network: Network, order: Order, machine: Machine, only_matmuls: bool = False) -> Plan:
@@ -131,7 +125,7 @@ class _Builder:
             for place, labels in enumerate(network.operands)
         ]
         self.readers = Counter(label for labels in (*network.operands, network.output) for label in labels)
-        self.steps: list[Step] = []
+        self.steps: list[PlanStep] = []
         self.tally = _Tally()
         self.peak_but_for_result = 0
 
@@ -159,7 +153,7 @@ class _Builder:
             if is_faster and not becomes_a_loop(self.machine, groups):
                 self._choose(large, a)
                 self._choose(small, b)
-                step = Step((large, small), (*groups.batch, *groups.rows, *groups.columns), groups)
+                step = PlanStep((large, small), (*groups.batch, *groups.rows, *groups.columns), groups)
                 straight, flipped = self._orientations(groups)
                 step = step.transposed() if flipped.seconds < straight.seconds else step
                 return self._add(step, cost, copied, may_flip=flipped.seconds == straight.seconds)
@@ -274,17 +268,17 @@ class _Builder:
         tensors = [self.tensors[number] for number in numbers]
         if not self.machine.fuses:
             copied = [self.network.bytes(x.labels) for x in tensors if x.unstored is not None]
-            return self._add(Step(numbers, kept), self.loop_cost(numbers, kept, space), copied)
+            return self._add(PlanStep(numbers, kept), self.loop_cost(numbers, kept, space), copied)
         if kept != space:
-            return self._add(Step(numbers, kept), self.loop_cost(numbers, kept, space), [])
+            return self._add(PlanStep(numbers, kept), self.loop_cost(numbers, kept, space), [])
         flops = self.network.count(space)
         self.tally.cost += Cost(flops / self.machine.loop_flops, flops)
-        self.steps.append(Step(numbers, kept))
+        self.steps.append(PlanStep(numbers, kept))
         read, held = sum(map(self._read_bytes, tensors)), sum(x.held for x in tensors)
         self.tensors.append(_Tensor(kept, bool(self._gradients(numbers)), read, held))
         return len(self.tensors) - 1
 
-    def _add(self, step: Step, cost: Cost, copied: list[int], may_flip: bool = False) -> int:
+    def _add(self, step: PlanStep, cost: Cost, copied: list[int], may_flip: bool = False) -> int:
         tally = self.tally
         tally.cost += cost
         self._save_for_gradients(step.tensors)

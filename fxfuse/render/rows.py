@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from fxfuse.records import Analysis, Listing, Step
+from fxfuse.records import Analysis, Listing, Statement
 
 MOST_CHANGED = 12
 MOST_UNCHANGED = 12
@@ -20,7 +20,7 @@ class Row:
     """The tensors that one operation of one line makes, in every layer and turn of a loop."""
 
     key: Hashable
-    largest: Step
+    largest: Statement
     count: int = 0
     reads: set[Hashable] = field(default_factory=set)
     changed: bool = False
@@ -68,12 +68,12 @@ def _rows(listings: Sequence[Listing]) -> dict[Hashable, Row]:
     return rows
 
 
-def _origin(step: Step) -> Hashable:
+def _origin(step: Statement) -> Hashable:
     """Layers differ in a number within their parameters' names."""
     return re.sub(r"(^|_)\d+_", "_", step.op) if step.role == "input" else step.op, step.file, step.line
 
 
-def _allocations(listings: Sequence[Listing]) -> Iterator[tuple[Step, set[Hashable], set[Hashable]]]:
+def _allocations(listings: Sequence[Listing]) -> Iterator[tuple[Statement, set[Hashable], set[Hashable]]]:
     """Each step that takes memory, the rows that it reads through any views, and a set to put its own in."""
     for listing in listings:
         held_in: dict[str, set[Hashable]] = {}

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from fxfuse.records import Analysis, GraphBreak, Listing, Step
+from fxfuse.records import Analysis, GraphBreak, Listing, Statement
 from fxfuse.render.words import file_and_line, place, printable, tensor_type, times
 from fxfuse.units import counted, in_bytes, in_flops
 
@@ -146,7 +146,7 @@ def _steps(listing: Listing) -> Iterator[Text]:
     return table(1, rows, ("bold", "", "cyan", ""))
 
 
-def _statement(step: Step) -> str:
+def _statement(step: Statement) -> str:
     if step.op == "output":
         return f"return {step.arguments}"
     return step.name if step.role == "input" else f"{step.name} = {step.op}({step.arguments})"

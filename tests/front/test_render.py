@@ -7,7 +7,7 @@ import pytest
 from rich.console import Console
 
 from fxfuse.ir.findings import Declined, Rewrite
-from fxfuse.records import GraphPair, Listing, Step
+from fxfuse.records import GraphPair, Listing, Statement
 from fxfuse.render.dot import draw_dot
 from fxfuse.render.svg import draw_svg
 from fxfuse.render.text import graphs_code, graphs_text
@@ -19,7 +19,7 @@ ODD_NAME_AS_SHOWN = '<b>"&amp;\\N[red]\\x1b[2J.py'
 
 
 def step(name, size, *inputs, role="temporary", file="model.py", line=1):
-    return Step(name, name, ", ".join(inputs), inputs, role, (size // 4,), "float32", size, file, line)
+    return Statement(name, name, ", ".join(inputs), inputs, role, (size // 4,), "float32", size, file, line)
 
 
 def report_of(before, after, **findings):

@@ -8,7 +8,7 @@ import torch
 from fxfuse.internals.onednn import has_onednn
 from fxfuse.kernels import matmul
 from fxfuse.kernels.outer_linear.op import outer_linear
-from fxfuse.kernels.rel_pos import blocked
+from fxfuse.kernels.rel_pos import torch_path
 from fxfuse.kernels.rel_pos.op import rel_pos_attention
 from fxfuse.kernels.rel_pos.reference import rel_pos_attention_reference
 from fxfuse.planner import rates
@@ -52,7 +52,7 @@ def test_a_budget_or_fp64_keeps_to_blas(onednn):
 
 def check_rel_pos(heads, width):
     shapes = (heads, 201, 8), (2, 3 * width, 8), (2, 3 * width, 6), (heads, 201, 3), (heads, 201, width)
-    with mock.patch.object(blocked, "step_elements", return_value=1):
+    with mock.patch.object(torch_path, "step_elements", return_value=1):
         assert_same(rel_pos_attention, rel_pos_attention_reference, normal("cpu", *shapes))
 
 

@@ -16,17 +16,17 @@ from fxfuse.kernels.band import triton_diagonals
 from fxfuse.kernels.band import triton_tiles as band_tiles
 from fxfuse.kernels.launch import launch
 from fxfuse.kernels.outer_linear import triton_one_kernel, triton_products
-from fxfuse.kernels.rel_pos import tiled as rel_pos_tiled
 from fxfuse.kernels.rel_pos import triton_bias
+from fxfuse.kernels.rel_pos import triton_path as rel_pos_triton
 from fxfuse.kernels.rel_pos.reference import rel_pos_bias_reference
 from fxfuse.kernels.rel_pos.trial import BiasTrial
-from fxfuse.kernels.segment import tiled as segment_tiled
-from fxfuse.kernels.window_attention import tiled as window_tiled
+from fxfuse.kernels.segment import triton_path as segment_triton
+from fxfuse.kernels.window_attention import triton_path as window_triton
 from fxfuse.measure import doctor
 
 LAUNCHERS = (
-    triton_diagonals, band_tiles, triton_one_kernel, triton_products, rel_pos_tiled, segment_tiled,
-    window_tiled,
+    triton_diagonals, band_tiles, triton_one_kernel, triton_products, rel_pos_triton, segment_triton,
+    window_triton,
 )  # fmt: skip
 ADD_TERMS = triton_bias.add_terms
 
@@ -103,7 +103,7 @@ def test_a_trial_is_held_once_for_each_card_and_leaves_the_random_state(device, 
 def test_no_trial_is_held_during_a_capture(device, monkeypatch):
     monkeypatch.setattr(trials, "is_capturing", lambda device: True)
     tensors = terms(device)
-    with mock.patch.object(rel_pos_tiled, "launch") as launched:
+    with mock.patch.object(rel_pos_triton, "launch") as launched:
         torch.testing.assert_close(ops.rel_pos_bias(*tensors), rel_pos_bias_reference(*tensors))
     assert not launched.called and not trials._verdicts
 

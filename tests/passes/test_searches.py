@@ -5,7 +5,7 @@ import torch
 
 import fxfuse
 from fxfuse.ir.index import Index
-from fxfuse.passes.band.sample import Sample
+from fxfuse.passes.prove.sample import Sample
 from tests.passes.harness import rewritten_like_eager
 
 N = 24

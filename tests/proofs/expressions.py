@@ -10,7 +10,7 @@ import sympy
 
 from fxfuse.ir.conditions import AllOf, NotNegative, all_of, any_of, is_zero, negation, not_negative
 from fxfuse.ir.index import Axis, Extreme, Index, Remainder, extreme
-from fxfuse.passes.lift.facts import Facts
+from fxfuse.passes.prove.facts import Facts
 
 LENGTH = sympy.Symbol("n", integer=True, positive=True)
 LENGTHS, EXAMPLE = (2, 3, 6, 7, 12), 6

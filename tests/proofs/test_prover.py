@@ -2,7 +2,7 @@
 
 import pytest
 
-from fxfuse.passes.band.prover import never
+from fxfuse.passes.prove.prover import never
 from tests.proofs.expressions import EXAMPLE, LENGTH, facts, spaces
 
 

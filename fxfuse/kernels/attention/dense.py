@@ -1,4 +1,4 @@
-"""Attention of a few queries to a span of keys, in PyTorch: the step that the blocked paths repeat.
+"""Attention of a few queries to a span of keys, in PyTorch: the step that the PyTorch paths repeat.
 
 Tensors are `[B, H, length, D]` in fp32 or fp64; k and v may have fewer heads.
 """

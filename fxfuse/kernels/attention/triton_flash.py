@@ -92,21 +92,21 @@ def _weights(logits, top, rest):
 @triton.jit
 def start_query_gradient(saved, head, line, rows, VALUE_DEPTH: tl.constexpr, SPLIT: tl.constexpr):
     """What `logit_gradients` needs of its queries. It leaves `grad . out` for the keys' kernel."""
-    grad, out, log_sum, mean_pull = saved
+    grad, out, log_sum, delta = saved
     grad_tile = tiles.load(grad, head, rows, VALUE_DEPTH)
     out_tile = tiles.load(out, head, rows, VALUE_DEPTH)
-    pull = tl.zeros(rows[0].shape, tl.float32)
+    delta = tl.zeros(rows[0].shape, tl.float32)
     for piece in tl.static_range(len(grad_tile)):
-        pull += tl.sum(grad_tile[piece].to(tl.float32) * out_tile[piece].to(tl.float32), 1)
-    tl.store(mean_pull + line + rows[0], pull, rows[1])
-    return grad_tile, _load_log_sum(log_sum, line, rows, SPLIT), pull
+        delta += tl.sum(grad_tile[piece].to(tl.float32) * out_tile[piece].to(tl.float32), 1)
+    tl.store(delta + line + rows[0], delta, rows[1])
+    return grad_tile, _load_log_sum(log_sum, line, rows, SPLIT), delta
 
 
 @triton.jit
 def logit_gradients(state, logits, values, PRECISION: tl.constexpr):
-    grad_tile, log_sum, mean_pull = state
+    grad_tile, log_sum, delta = state
     weights = _weights(logits, log_sum[0][:, None], log_sum[1][:, None])
-    return weights * (tiles.all_products(grad_tile, values, PRECISION) - mean_pull[:, None])
+    return weights * (tiles.all_products(grad_tile, values, PRECISION) - delta[:, None])
 
 
 @triton.jit
@@ -124,11 +124,11 @@ def key_gradient_step(
     PRECISION: tl.constexpr,
 ):
     """Adds the share of some queries to the gradients of k and v. These logits are keys by queries."""
-    grad, _, log_sum, mean_pull = saved
+    grad, _, log_sum, delta = saved
     grad_tile = tiles.load(grad, head, rows, VALUE_DEPTH)
     top, rest = _load_log_sum(log_sum, line, rows, SPLIT)
     weights = _weights(logits, top[None, :], rest[None, :])
     sum_v = tiles.plus_weighted(sums[1], weights, grad_tile, PRECISION)
-    pull = tl.load(mean_pull + line + rows[0], rows[1], other=0)
-    grad_logits = weights * (tiles.all_products(values, grad_tile, PRECISION) - pull[None, :])
+    delta = tl.load(delta + line + rows[0], rows[1], other=0)
+    grad_logits = weights * (tiles.all_products(values, grad_tile, PRECISION) - delta[None, :])
     return tiles.plus_weighted(sums[0], grad_logits, query_tile, PRECISION), sum_v

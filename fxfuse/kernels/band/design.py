@@ -10,7 +10,7 @@ import torch
 
 from fxfuse.kernels.band.arguments import offset_runs
 from fxfuse.kernels.band.cost import Work, cpu_seconds, gpu_seconds
-from fxfuse.kernels.band.parts import Band, split_band
+from fxfuse.kernels.band.parts import Offsets, split_band
 from fxfuse.kernels.dispatch import plans_triton
 from fxfuse.planner.machine import Machine
 from fxfuse.units import MIB
@@ -54,7 +54,7 @@ def describe(
 ) -> Design:
     """How scores, or apply, run on `batch` sequences of `queries` rows against `[batch, keys, depth]`."""
     triton = plans_triton(dtype, machine.runs_triton, kernels)
-    parts = split_band(Band(tuple(offset_runs(None, None, offsets)), (1,)), queries, keys)
+    parts = split_band(Offsets(tuple(offset_runs(None, None, offsets)), (1,)), queries, keys)
     runs = [part.offsets for part in parts if isinstance(part.offsets, range)]
     tiled = sum(_tile_columns(len(run), math.ceil(queries / abs(run.step)), triton) for run in runs)
     listed = len(offsets) - sum(map(len, runs))

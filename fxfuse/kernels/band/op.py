@@ -14,7 +14,7 @@ from torch import Tensor
 from fxfuse.kernels.band import products
 from fxfuse.kernels.band.arguments import edge_and_fill, head_dilations, offset_runs
 from fxfuse.kernels.band.edges import Edge
-from fxfuse.kernels.band.parts import Band, width_of
+from fxfuse.kernels.band.parts import Offsets, width_of
 from fxfuse.kernels.checks import check_matrices, with_same_batch
 from fxfuse.kernels.dispatch import kernel_choice
 from fxfuse.kernels.registry import custom_op
@@ -97,14 +97,14 @@ def band_apply(
 def _scores(
     x: Tensor, y: Tensor, runs: list[int], dilations: list[int], edge: str, fill: float, kernels: str
 ) -> Tensor:
-    return products.scores(x, y, Band(tuple(runs), tuple(dilations)), Edge(edge, fill), kernels)
+    return products.scores(x, y, Offsets(tuple(runs), tuple(dilations)), Edge(edge, fill), kernels)
 
 
 @custom_op("band_apply")
 def _apply(
     p: Tensor, v: Tensor, runs: list[int], dilations: list[int], edge: str, fill: float, kernels: str
 ) -> Tensor:
-    return products.apply(p, v, Band(tuple(runs), tuple(dilations)), Edge(edge, fill), kernels)
+    return products.apply(p, v, Offsets(tuple(runs), tuple(dilations)), Edge(edge, fill), kernels)
 
 
 @custom_op("band_spread")
@@ -118,7 +118,7 @@ def _spread(
     fill: float,
     kernels: str,
 ) -> Tensor:
-    return products.spread(p, x, keys, Band(tuple(runs), tuple(dilations)), Edge(edge, fill), kernels)
+    return products.spread(p, x, keys, Offsets(tuple(runs), tuple(dilations)), Edge(edge, fill), kernels)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

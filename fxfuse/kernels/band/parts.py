@@ -11,7 +11,7 @@ TILED_RUN = 8  # the fewest evenly spaced offsets that are worth dense tiles
 LISTED_OFFSETS = 16  # the most that one Triton launch takes as arguments
 
 
-class Band(NamedTuple):
+class Offsets(NamedTuple):
     """The offsets as `offset_runs` gives them, and one dilation for all heads or one for each."""
 
     runs: tuple[int, ...]
@@ -30,13 +30,13 @@ def width_of(runs: Sequence[int]) -> int:
     return sum(runs[2::3])
 
 
-def split_band(band: Band, queries: int, keys: int, tiles: bool = True) -> tuple[Part, ...]:
+def split_band(band: Offsets, queries: int, keys: int, tiles: bool = True) -> tuple[Part, ...]:
     # The offsets of a part lie within a few lengths, which bounds the rows made up off the ends.
     return _split_band(band, tiles, reach=4 << max(queries, keys, 512).bit_length())
 
 
 @functools.lru_cache(maxsize=1024)
-def _split_band(band: Band, tiles: bool, reach: int) -> tuple[Part, ...]:
+def _split_band(band: Offsets, tiles: bool, reach: int) -> tuple[Part, ...]:
     parts, head = [], 0
     for dilation, group in itertools.groupby(band.dilations):
         count, column = len(list(group)), 0

@@ -7,16 +7,16 @@ from types import ModuleType
 
 from torch import Tensor
 
-from fxfuse.kernels.band import blocked, diagonals
+from fxfuse.kernels.band import diagonals, torch_path
 from fxfuse.kernels.band.edges import Edge, add_rows
-from fxfuse.kernels.band.parts import Band, Part, split_band, width_of
+from fxfuse.kernels.band.parts import Offsets, Part, split_band, width_of
 from fxfuse.kernels.band.trial import BandTrial
 from fxfuse.kernels.dispatch import use_triton
 from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.kernels.memory import with_huge_pages
 
 
-def scores(x: Tensor, y: Tensor, band: Band, edge: Edge, kernels: str) -> Tensor:
+def scores(x: Tensor, y: Tensor, band: Offsets, edge: Edge, kernels: str) -> Tensor:
     """`out[i, w] = x[i] · y[i + offset[w]]`."""
     parts = split_band(band, x.shape[-2], y.shape[-2])
     triton = _use_triton("scores", parts, y, edge, kernels)
@@ -28,7 +28,7 @@ def scores(x: Tensor, y: Tensor, band: Band, edge: Edge, kernels: str) -> Tensor
     return out
 
 
-def apply(p: Tensor, v: Tensor, band: Band, edge: Edge, kernels: str) -> Tensor:
+def apply(p: Tensor, v: Tensor, band: Offsets, edge: Edge, kernels: str) -> Tensor:
     """`out[i] = sum over w of p[i, w] * v[i + offset[w]]`."""
     # A tile multiplies every row by zeros too, which would turn infinite padding into NaN.
     parts = split_band(band, p.shape[-2], v.shape[-2], tiles=math.isfinite(edge.value))
@@ -43,7 +43,7 @@ def apply(p: Tensor, v: Tensor, band: Band, edge: Edge, kernels: str) -> Tensor:
     return out.to(p.dtype) if accumulate else out
 
 
-def spread(p: Tensor, x: Tensor, keys: int, band: Band, edge: Edge, kernels: str) -> Tensor:
+def spread(p: Tensor, x: Tensor, keys: int, band: Offsets, edge: Edge, kernels: str) -> Tensor:
     """`out[i + offset[w]] += p[i, w] * x[i]`, for an `out` of `keys` rows."""
     parts = split_band(band, x.shape[-2], keys)
     triton, shape = _use_triton("spread", parts, x, edge, kernels), (*x.shape[:-2], keys, x.shape[-1])
@@ -82,7 +82,7 @@ def _use_triton(product: str, parts: tuple[Part, ...], rows: Tensor, edge: Edge,
 def _method(part: Part, triton: bool) -> ModuleType:
     tiled = isinstance(part.offsets, range)
     if not triton:
-        return blocked if tiled else diagonals
+        return torch_path if tiled else diagonals
     from fxfuse.kernels.band import triton_diagonals, triton_tiles
 
     return triton_tiles if tiled else triton_diagonals

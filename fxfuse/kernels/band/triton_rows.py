@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 
-class Operand(NamedTuple):
+class Strided(NamedTuple):
     """A tensor as `[entry, head, row, column]`, with its strides. The fields are kernel arguments."""
 
     first: Tensor
@@ -23,14 +23,14 @@ class Operand(NamedTuple):
     column: int
 
 
-def operand(tensor: Tensor, backwards: bool = False) -> Operand:
+def operand(tensor: Tensor, backwards: bool = False) -> Strided:
     """`backwards` turns the rows upside down. A result's batch axes always merge without a copy."""
     if tensor.ndim > 4:
         tensor = tensor.flatten(0, -4)
     entry, head, row, column = (0, 0, *tensor.stride())[-4:]
     if backwards:
-        return Operand(tensor[..., -1, :], entry, head, -row, column)
-    return Operand(tensor, entry, head, row, column)
+        return Strided(tensor[..., -1, :], entry, head, -row, column)
+    return Strided(tensor, entry, head, row, column)
 
 
 def heads_of(tensor: Tensor) -> int:

@@ -15,10 +15,10 @@ from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.kernels.gradients import differentiable_gradients
 from fxfuse.kernels.launch import gpu_of
 from fxfuse.kernels.memory import with_huge_pages
-from fxfuse.kernels.outer_linear import arguments, blocked
-from fxfuse.kernels.outer_linear.blocked import Needs, Operands
+from fxfuse.kernels.outer_linear import arguments, torch_path
 from fxfuse.kernels.outer_linear.design import Design, choose_design
 from fxfuse.kernels.outer_linear.reference import outer_linear_reference
+from fxfuse.kernels.outer_linear.torch_path import Needs, Operands
 from fxfuse.kernels.outer_linear.trial import OuterTrial
 from fxfuse.kernels.registry import custom_op
 from fxfuse.planner.machine import prefers_onednn
@@ -121,7 +121,9 @@ def _forward(
     if a.numel() and b.numel() and weight.numel():
         for part, *views in _with_one_batch_axis(out, a, b, divisor, batch=a.shape[:-3]):
             operands = _operands(weight, *views)
-            blocked.forward(operands, bias, part, _design(operands, bias is not None, kernels, memory_budget))
+            torch_path.forward(
+                operands, bias, part, _design(operands, bias is not None, kernels, memory_budget)
+            )
         return out
     out.zero_()  # a sum of no terms
     if divisor is not None:
@@ -151,7 +153,7 @@ def _backward(
             operands, gradients = _operands(weight, *views[:3]), _operands(grad_weight, *views[3:])
             copies = (divisor is not None or not part.is_contiguous()) + needed.divisor
             design = _design(operands, False, kernels, memory_budget, backward=True, grad_copies=copies)
-            blocked.backward(part, operands, gradients, needed, design)
+            torch_path.backward(part, operands, gradients, needed, design)
     found = zip((grad_a, grad_b, grad_weight, grad_divisor), (a, b, weight, divisor), needs)
     return [g.to(x.dtype) for g, x, wanted in found if wanted and g is not None and x is not None]
 

@@ -50,12 +50,12 @@ class Panel:
         self._second = dense(second, buffer.dtype).flatten(2)[:, None]
         if not (design.on_gpu or design.onednn or self._weight_first):
             self._second = self._second.mT.contiguous().mT  # BLAS is slowest with both operands transposed
-        in_torch = products.Products(design.onednn)
+        in_torch = products.TorchProducts(design.onednn)
         self._matmul, self._project, self._accumulate = in_torch.matmul, in_torch.project, in_torch.accumulate
         if design.triton:
-            from fxfuse.kernels.outer_linear.triton_products import Products
+            from fxfuse.kernels.outer_linear.triton_products import TritonProducts
 
-            kernels = Products(design.dtype, buffer.device)
+            kernels = TritonProducts(design.dtype, buffer.device)
             self._project, self._accumulate = kernels.project, kernels.accumulate
 
     def in_order(self, for_b: T, for_weight: T) -> tuple[T, T]:

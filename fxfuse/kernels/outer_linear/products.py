@@ -11,7 +11,7 @@ from fxfuse.kernels.matmul import onednn_matmul, suits_onednn
 FEW_ROWS = 32
 
 
-class Products:
+class TorchProducts:
     """With `onednn`, large products go to oneDNN, whose results and packed operands take more memory."""
 
     def __init__(self, onednn: bool) -> None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fxfuse.kernels.dtypes import wide_dtype
-from fxfuse.kernels.outer_linear import blocked
-from fxfuse.kernels.outer_linear.blocked import Needs, Operands
+from fxfuse.kernels.outer_linear import torch_path
 from fxfuse.kernels.outer_linear.design import ALIGNMENT, LARGEST_TILE, Design, Order, Sizes
+from fxfuse.kernels.outer_linear.torch_path import Needs, Operands
 from fxfuse.kernels.trials import Draw, Run, Trial
 
 
@@ -56,7 +56,7 @@ class OuterTrial(Trial):
 
         def forward(kernels: str) -> list[Tensor]:
             out = torch.empty_like(grad)
-            blocked.forward(operands, bias, out, designs[kernels])
+            torch_path.forward(operands, bias, out, designs[kernels])
             return [out]
 
         def backward(kernels: str) -> list[Tensor]:
@@ -65,7 +65,7 @@ class OuterTrial(Trial):
             sums = Operands(
                 a, b, total, None if operands.divisor is None else torch.zeros_like(operands.divisor)
             )
-            blocked.backward(grad, operands, sums, Needs(True, True, True, self.divides), designs[kernels])
+            torch_path.backward(grad, operands, sums, Needs(True, True, True, self.divides), designs[kernels])
             return [x for x in sums if x is not None]
 
         return backward if self.backward else forward

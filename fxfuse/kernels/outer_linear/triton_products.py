@@ -138,7 +138,7 @@ def _strides(x: Tensor) -> tuple[int, ...]:
     return tuple(stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride()))
 
 
-class Products:
+class TritonProducts:
     """For an op whose inputs have this dtype, which its intermediates may be wider than."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:

@@ -18,7 +18,7 @@ from fxfuse.kernels.dispatch import kernel_choice, use_triton
 from fxfuse.kernels.gradients import differentiable_gradients
 from fxfuse.kernels.memory import apart_from, with_huge_pages
 from fxfuse.kernels.registry import custom_op
-from fxfuse.kernels.rel_pos import blocked
+from fxfuse.kernels.rel_pos import torch_path
 from fxfuse.kernels.rel_pos.design import SMALL_GRID, WIDEST_GRID, grid_obstacle
 from fxfuse.kernels.rel_pos.reference import rel_pos_attention_reference
 from fxfuse.kernels.rel_pos.trial import AttentionTrial, BiasTrial
@@ -104,10 +104,10 @@ def _terms_of_each_query(
 
 def _path(kernels: str, like: Tensor, trial: Callable[[], Trial], obstacle: str | None) -> ModuleType:
     if not use_triton(kernels, like, trial, obstacle):
-        return blocked
-    from fxfuse.kernels.rel_pos import tiled  # imports Triton
+        return torch_path
+    from fxfuse.kernels.rel_pos import triton_path  # imports Triton
 
-    return tiled
+    return triton_path
 
 
 def _bias_path(kernels: str, scores: Tensor, height: int, width: int, backward: bool = False) -> ModuleType:

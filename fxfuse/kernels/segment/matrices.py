@@ -9,11 +9,11 @@ from torch import Tensor
 ALIGNED_COLUMNS = 16  # Triton widens accesses only where it sees strides of 1 or of a multiple of 16
 
 
-class Axis(NamedTuple):
+class Dim(NamedTuple):
     size: int
     strides: tuple[int, ...]  # one for each operand
 
-    def continues_into(self, inner: Axis, operands: int | None = None) -> bool:
+    def continues_into(self, inner: Dim, operands: int | None = None) -> bool:
         """Whether one stride walks both axes, in each of the first `operands` operands."""
         return all(a == b * inner.size for a, b in zip(self.strides[:operands], inner.strides))
 
@@ -28,8 +28,8 @@ def as_matrices(packed: list[Tensor], per_segment: list[Tensor]) -> Matrices:
     """Takes tensors whose segment axis comes first. The first one's strides order the other axes."""
     shape, count = packed[0].shape, len(per_segment[0])
     strides = [x.stride() for x in packed] + [x.expand(count, *shape[1:]).stride() for x in per_segment]
-    rows, *others = (Axis(size, each) for size, each in zip(shape, zip(*strides)))
-    *batch, columns = _merged(others) or [Axis(1, (0,) * len(strides))]
+    rows, *others = (Dim(size, each) for size, each in zip(shape, zip(*strides)))
+    *batch, columns = _merged(others) or [Dim(1, (0,) * len(strides))]
 
     rows_per_position = 1
     if rows.continues_into(columns, len(packed)) and not any(columns.strides[len(packed) :]):
@@ -37,8 +37,8 @@ def as_matrices(packed: list[Tensor], per_segment: list[Tensor]) -> Matrices:
         width = 1 if columns.size % ALIGNED_COLUMNS else ALIGNED_COLUMNS
         rows_per_position = columns.size // width
         narrow = tuple(stride * width for stride in columns.strides[: len(packed)])
-        rows = Axis(rows.size * rows_per_position, narrow + rows.strides[len(packed) :])
-        columns = Axis(width, columns.strides)
+        rows = Dim(rows.size * rows_per_position, narrow + rows.strides[len(packed) :])
+        columns = Dim(width, columns.strides)
 
     def view(x: Tensor, operand: int, row_count: int) -> Tensor:
         sizes = [*(axis.size for axis in batch), row_count, columns.size]
@@ -51,10 +51,10 @@ def as_matrices(packed: list[Tensor], per_segment: list[Tensor]) -> Matrices:
     )
 
 
-def _merged(axes: list[Axis]) -> list[Axis]:
-    merged: list[Axis] = []
+def _merged(axes: list[Dim]) -> list[Dim]:
+    merged: list[Dim] = []
     for axis in sorted((axis for axis in axes if axis.size > 1), key=lambda axis: axis.strides, reverse=True):
         if merged and merged[-1].continues_into(axis):
-            axis = Axis(merged.pop().size * axis.size, axis.strides)
+            axis = Dim(merged.pop().size * axis.size, axis.strides)
         merged.append(axis)
     return merged

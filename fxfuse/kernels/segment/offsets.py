@@ -59,9 +59,11 @@ def uploaded_offsets(bounds: Tensor, are_lengths: bool, size: int, device: torch
 def checked_on_device(bounds: Tensor, are_lengths: bool, size: int, triton: bool) -> Tensor:
     count = len(bounds) if are_lengths else len(bounds) - 1
     if triton and 0 < count <= ONE_PROGRAM_SEGMENTS:
-        from fxfuse.kernels.segment import tiled
+        from fxfuse.kernels.segment import triton_path
 
-        offsets, valid = tiled.offsets_and_validity(bounds, are_lengths, count, size, ONE_PROGRAM_SEGMENTS)
+        offsets, valid = triton_path.offsets_and_validity(
+            bounds, are_lengths, count, size, ONE_PROGRAM_SEGMENTS
+        )
     else:
         offsets = F.pad(bounds.cumsum(0), (1, 0)) if are_lengths else bounds.long().contiguous()
         in_order = (offsets[:-1] <= offsets[1:]).all()  # a sum that overflows falls too

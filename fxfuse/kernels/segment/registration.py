@@ -19,7 +19,7 @@ from fxfuse.kernels.dtypes import TRITON_DTYPES
 from fxfuse.kernels.gradients import differentiable_gradients
 from fxfuse.kernels.memory import apart_from, with_huge_pages
 from fxfuse.kernels.registry import custom_op
-from fxfuse.kernels.segment import blocked
+from fxfuse.kernels.segment import torch_path
 from fxfuse.kernels.segment.offsets import checked_offsets
 from fxfuse.kernels.segment.reference import segment_mul_reference
 from fxfuse.kernels.segment.trial import SegmentTrial
@@ -38,10 +38,10 @@ def _path_and_offsets(
     triton = use_triton(kernels, packed, trial if packed.numel() else lambda: None, obstacle)
     offsets = checked_offsets(bounds, are_lengths, packed.shape[dim], packed.device, triton)
     if not triton:
-        return blocked, offsets
-    from fxfuse.kernels.segment import tiled
+        return torch_path, offsets
+    from fxfuse.kernels.segment import triton_path
 
-    return tiled, offsets
+    return triton_path, offsets
 
 
 def _segments_first(x: Tensor, dim: int) -> Tensor:

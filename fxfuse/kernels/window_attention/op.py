@@ -18,7 +18,7 @@ from fxfuse.kernels.dispatch import kernel_choice, use_triton
 from fxfuse.kernels.gradients import differentiable_gradients
 from fxfuse.kernels.registry import custom_op
 from fxfuse.kernels.snapshot import snapshot
-from fxfuse.kernels.window_attention import blind_rows, blocked, causal
+from fxfuse.kernels.window_attention import blind_rows, causal, torch_path
 from fxfuse.kernels.window_attention.design import NARROW_WINDOW, prefers_causal_sdpa, prefers_torch_flash
 from fxfuse.kernels.window_attention.reference import window_attention_reference
 from fxfuse.kernels.window_attention.trial import WindowTrial
@@ -108,10 +108,10 @@ def _path(kernels: str, q: Tensor, v: Tensor, window: Window, backward: bool = F
     if is_fused and prefers_causal_sdpa(window, depth, value_depth, q.dtype, q.is_cuda, kernels):
         return causal
     if not use_triton(kernels, q, trial, head_obstacle(depth, value_depth)):
-        return blocked
-    from fxfuse.kernels.window_attention import tiled  # imports Triton
+        return torch_path
+    from fxfuse.kernels.window_attention import triton_path  # imports Triton
 
-    return tiled
+    return triton_path
 
 
 @custom_op(NAME)

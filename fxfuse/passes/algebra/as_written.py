@@ -12,15 +12,15 @@ import torch
 from fxfuse.internals.symbols import size_of
 from fxfuse.ir.index import Axis, Index, axes_in
 from fxfuse.ir.sizes import product
-from fxfuse.ir.terms import Element, Pointwise, Term, Total
+from fxfuse.ir.terms import Element, Pointwise, Reduce, Term
 from fxfuse.ir.values import Op, Storage, Value
 from fxfuse.passes.algebra.product import product_of
 from fxfuse.passes.algebra.sources import TOTALS
-from fxfuse.passes.lift.arithmetic import SCALINGS
 from fxfuse.passes.lift.assembly import GATHERS
-from fxfuse.passes.lift.facts import Facts
+from fxfuse.passes.lift.pointwise import SCALINGS
 from fxfuse.passes.lift.products import MATMULS, REDUCTIONS
-from fxfuse.passes.lift.step import RULES, Step
+from fxfuse.passes.lift.request import LIFTERS, Request
+from fxfuse.passes.prove.facts import Facts
 from fxfuse.passes.site import Site
 from fxfuse.planner.cost import Cost, loop_cost
 from fxfuse.planner.network import Labels, Network
@@ -167,7 +167,9 @@ def _loop_cost(site: Site, op: Op, reads: list[Value], is_stored: bool) -> Cost:
 
 def _network_of_call(site: Site, op: Op) -> Network | None:
     result = Element(op.result, tuple(map(Index.over, op.result.shape)), op.time)
-    total = _total_in(RULES[op.name](Step(op, op.result, result.index, op.time, Facts(site.sweep.symbols))))
+    total = _total_in(
+        LIFTERS[op.name](Request(op, op.result, result.index, op.time, Facts(site.sweep.symbols)))
+    )
     found = total and product_of(total)
     if not found:
         return None
@@ -209,7 +211,7 @@ def is_unplanned_einsum(site: Site, op: Op) -> bool:
     return op.name == "einsum" and len(op.reads) > 2 and (op["path"] is None or not site.sweep.is_guarded)
 
 
-def _total_in(term: Term | None) -> Total | None:
+def _total_in(term: Term | None) -> Reduce | None:
     while isinstance(term, Pointwise):
         term = term.operands[0]
-    return term if isinstance(term, Total) else None
+    return term if isinstance(term, Reduce) else None

@@ -20,8 +20,8 @@ from fxfuse.ir.values import Op, Value
 from fxfuse.passes.algebra.product import Product
 from fxfuse.passes.algebra.sources import TOTALS, is_move
 from fxfuse.passes.edit.labeled import Labeled
-from fxfuse.passes.lift.arithmetic import DIVIDES, MULTIPLIES, SCALINGS, SUMS
 from fxfuse.passes.lift.assembly import JOINS
+from fxfuse.passes.lift.pointwise import DIVIDES, MULTIPLIES, SCALINGS, SUMS
 from fxfuse.passes.lift.reader import values_behind
 from fxfuse.passes.site import Decline, Site, describe
 

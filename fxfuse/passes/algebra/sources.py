@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from fxfuse.ir.values import Op, Value
-from fxfuse.passes.lift.arithmetic import CASTS, SCALINGS, SUMS
+from fxfuse.passes.lift.pointwise import CASTS, SCALINGS, SUMS
 from fxfuse.passes.lift.products import MATMULS, REDUCTIONS
 from fxfuse.passes.lift.reader import producer, values_behind
 from fxfuse.passes.lift.views import BROADCASTS, PERMUTES, RESHAPES, SLICES

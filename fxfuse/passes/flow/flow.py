@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxfuse.internals.aten import Call
+from fxfuse.internals.aten import AtenCall
 from fxfuse.internals.fakes import is_ordinary, storage_key, tree_leaves, tree_map_only
 from fxfuse.internals.switches import Switches
 from fxfuse.internals.symbols import size_of
@@ -92,13 +92,13 @@ class Flow:
         if recording.effect is not Effect.CALLS:
             self._add_closed(node, recording, recording.effect)
             return
-        scope = self._scope(node, recording)
+        bindings = self._bindings(node, recording)
         for call in recording.calls:
             if is_idle_dropout(call):  # eager returns the very tensor, where a fake is cloned
-                scope.values[id(call.result)] = scope.values[id(next(iter(call.args.values())))]
+                bindings.values[id(call.result)] = bindings.values[id(next(iter(call.args.values())))]
             else:
-                self._add_call(node, call, scope)
-        results = [scope.values[id(x)] for x in tensors_in(recording.result)]
+                self._add_call(node, call, bindings)
+        results = [bindings.values[id(x)] for x in tensors_in(recording.result)]
         for value, fake in zip(results, tensors_in(fake_of(node))):
             if value.node is None:
                 value.fake = fake  # this one knows whether it needs a gradient
@@ -106,16 +106,16 @@ class Flow:
         passed = {id(x) for call in recording.calls for x in tensors_in(call.args)}
         for fake in recording.inputs if recording.calls else ():
             if isinstance(fake, Tensor) and id(fake) not in passed | recording.unread:
-                self._used_as_numbers.append((node, scope.values[id(fake)]))
+                self._used_as_numbers.append((node, bindings.values[id(fake)]))
 
-    def _add_call(self, node: Node, call: Call, scope: _Scope) -> None:
+    def _add_call(self, node: Node, call: AtenCall, bindings: _Bindings) -> None:
         is_literal = call.name.startswith("lift_fresh")
-        args = {} if is_literal else tree_map_only(Tensor, lambda x: scope.values[id(x)], call.args)
+        args = {} if is_literal else tree_map_only(Tensor, lambda x: bindings.values[id(x)], call.args)
         op = self._new_op("literal" if is_literal else call.name, call.target, args, node)
         read = [args[name] for name in read_arguments(call) if name in args]
         self._connect(op, [x for x in tree_leaves(read) if isinstance(x, Value)])
-        self._write(op, [scope.values[id(x)] for x in call.written])
-        op.results = [scope.result(x, op, slot) for slot, x in enumerate(tensors_in(call.result))]
+        self._write(op, [bindings.values[id(x)] for x in call.written])
+        op.results = [bindings.result(x, op, slot) for slot, x in enumerate(tensors_in(call.result))]
         if any(value.dtype not in _ARITHMETIC_DTYPES for value in (*op.reads, *op.results)):
             op.name = ""
         is_ours = "::" not in call.name or call.name.startswith("fxfuse::")
@@ -133,17 +133,17 @@ class Flow:
             self._shared_writes.append(op.time)
             op.results = [_new_value(x, Storage(exposed_at=op.time), op) for x in tensors_in(fake_of(node))]
         elif recording:
-            scope = self._scope(node, recording)
-            op.results = [scope.result(x, op, 0) for x in tensors_in(recording.result)]
+            bindings = self._bindings(node, recording)
+            op.results = [bindings.result(x, op, 0) for x in tensors_in(recording.result)]
         self._hold(node, op.results)
 
-    def _scope(self, node: Node, recording: Recording) -> _Scope:
-        scope = _Scope()
+    def _bindings(self, node: Node, recording: Recording) -> _Bindings:
+        bindings = _Bindings()
         for given, fake in zip(argument_nodes(node), recording.inputs, strict=True):
             for tensor, value in zip(tensors_in(fake), self.values[given], strict=True):
-                scope.values[id(tensor)] = value
-                scope.storages[storage_key(tensor)] = value.storage
-        return scope
+                bindings.values[id(tensor)] = value
+                bindings.storages[storage_key(tensor)] = value.storage
+        return bindings
 
     def _new_op(self, name: str, target: Any, args: dict[str, Any], node: Node) -> Op:
         self.ops.append(Op(name, target, args, node, len(self.ops), self.modes[node]))
@@ -175,7 +175,7 @@ class Flow:
                 value.node = node
 
 
-class _Scope:
+class _Bindings:
     """The values behind the fakes of one recording."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
-from fxfuse.internals.aten import Call, changes_metadata, record_calls
+from fxfuse.internals.aten import AtenCall, changes_metadata, record_calls
 from fxfuse.internals.fakes import FakeTensorMode, is_ordinary, storage_key, tensors_in
 from fxfuse.internals.symbols import expression_of
 from fxfuse.ir.values import Mode
@@ -36,7 +36,7 @@ class Recording:
     effect: Effect
     inputs: list[Any]
     result: Any
-    calls: list[Call] = field(default_factory=list)
+    calls: list[AtenCall] = field(default_factory=list)
     unread: frozenset[int] = frozenset()  # ids of the inputs whose elements it does not read
 
 
@@ -47,7 +47,7 @@ def argument_nodes(node: Node) -> list[Node]:
     return found
 
 
-def read_arguments(call: Call) -> dict[str, Any]:
+def read_arguments(call: AtenCall) -> dict[str, Any]:
     """The arguments whose elements count."""
     name = call.name
     unread = "other" if name in _SHAPED_BY_OTHER else "out"
@@ -56,11 +56,11 @@ def read_arguments(call: Call) -> dict[str, Any]:
     return {key: argument for key, argument in call.args.items() if key != unread}
 
 
-def is_idle_dropout(call: Call) -> bool:
+def is_idle_dropout(call: AtenCall) -> bool:
     return call.name in _DROPOUTS and (not call.args["train"] or expression_of(call.args["p"]) == 0)
 
 
-def draws_random_numbers(call: Call) -> bool:
+def draws_random_numbers(call: AtenCall) -> bool:
     return call.is_random and not is_idle_dropout(call) and expression_of(call.args.get("dropout_p")) != 0
 
 
@@ -126,7 +126,7 @@ def _run(node: Node) -> Any:
     return node.target(*args, **kwargs)
 
 
-def _accounts_for(calls: list[Call], result: Any, taken: list[Tensor], given: list[Tensor]) -> bool:
+def _accounts_for(calls: list[AtenCall], result: Any, taken: list[Tensor], given: list[Tensor]) -> bool:
     """Whether the calls explain the node's result and all of its writes."""
     known = {id(x) for x in taken}
     for call in calls:
@@ -142,7 +142,7 @@ def _accounts_for(calls: list[Call], result: Any, taken: list[Tensor], given: li
     )
 
 
-def _copies_onto_itself(call: Call) -> bool:
+def _copies_onto_itself(call: AtenCall) -> bool:
     """`x[a:b] *= w` ends with such a copy."""
 
     def place(x: torch.Tensor) -> list[Any]:
@@ -155,7 +155,7 @@ def _copies_onto_itself(call: Call) -> bool:
     return same_bits and target.requires_grad <= source.requires_grad and place(target) == place(source)
 
 
-def _unread(node: Node, calls: list[Call], inputs: list[Any], result: Any) -> frozenset[int]:
+def _unread(node: Node, calls: list[AtenCall], inputs: list[Any], result: Any) -> frozenset[int]:
     passed = {id(x) for call in calls for x in tensors_in(call.args)}
     if targets.name_of(node) == "to":  # `x.to(other)` passes on only the dtype and device
         passed.update(map(id, inputs))

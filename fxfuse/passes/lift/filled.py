@@ -9,7 +9,7 @@ from fxfuse.ir.sizes import Size, product, tidy
 from fxfuse.ir.terms import Element, Joined, Piece
 from fxfuse.ir.values import Op
 from fxfuse.passes.lift.reader import Reader, whole
-from fxfuse.passes.lift.step import replaced
+from fxfuse.passes.lift.request import replaced
 
 
 def filled_by_slices(reader: Reader, element: Element) -> tuple[Joined, tuple[Op, ...]] | None:

@@ -26,8 +26,8 @@ from fxfuse.ir.conditions import (
 from fxfuse.ir.index import Index, extreme
 from fxfuse.ir.sizes import never_negative
 from fxfuse.ir.terms import Choice, Element, Gathered, Number, Pointwise, Position, Term
-from fxfuse.passes.lift.arithmetic import is_whole
 from fxfuse.passes.lift.memo import remembered
+from fxfuse.passes.lift.pointwise import is_whole
 from fxfuse.passes.lift.reader import Reader
 
 _DEPTH = 48  # a mask is a few ops deep; this stops the walk into a model's activations

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
 from fxfuse.ir.terms import Element
-from fxfuse.passes.lift.facts import Facts
+from fxfuse.passes.prove.facts import Facts
 
 Walk = TypeVar("Walk", bound=Callable[..., Any])
 _MOST_VISITS = 1000  # from one start, by all walks together

@@ -12,12 +12,12 @@ from fxfuse.ir.index import Axis, Index, radix_axes, unflatten
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element, Term
 from fxfuse.ir.values import Mode, Op, Value
-from fxfuse.passes.lift import arithmetic, assembly, products, views
-from fxfuse.passes.lift.facts import DependsOnData, Facts
+from fxfuse.passes.lift import assembly, pointwise, products, views
 from fxfuse.passes.lift.memo import Memo
-from fxfuse.passes.lift.step import RULES, Step
+from fxfuse.passes.lift.request import LIFTERS, Request
+from fxfuse.passes.prove.facts import DependsOnData, Facts
 
-__all__ = ["Reader", "arithmetic", "assembly", "products", "views"]  # importing them fills RULES
+__all__ = ["Reader", "assembly", "pointwise", "products", "views"]  # importing them fills LIFTERS
 
 
 def producer(value: Value, time: int) -> Op | None:
@@ -58,7 +58,7 @@ class Reader:
     def define(self, element: Element) -> Term | None:
         """The element in terms of the arguments of the op that made it, or None to take it as it is."""
         value, op = element.value, producer(element.value, element.time)
-        if op is None or op.name not in RULES or not self.may_look_through(op, element):
+        if op is None or op.name not in LIFTERS or not self.may_look_through(op, element):
             return None
         if any(entry.is_unwieldy for entry in element.index):
             self.facts.gave_up = True
@@ -68,7 +68,7 @@ class Reader:
                 term = self._written(op, element)
             else:
                 time = element.time if value.is_view else op.time
-                term = RULES[op.name](Step(op, value, element.index, time, self.facts))
+                term = LIFTERS[op.name](Request(op, value, element.index, time, self.facts))
         except DependsOnData:
             return None
         if term is not None:
@@ -120,7 +120,9 @@ class Reader:
         inside, values = inverse
         if inside == FALSE:
             return before
-        term = RULES[write.name](Step(write, target, own.substitute(values).index, write.time, self.facts))
+        term = LIFTERS[write.name](
+            Request(write, target, own.substitute(values).index, write.time, self.facts)
+        )
         return None if term is None else assembly.choice(inside, term, before)
 
 

@@ -12,7 +12,7 @@ from fxfuse.ir.index import Index, bind, flat_position, unflatten
 from fxfuse.ir.sizes import Size, product, quotient
 from fxfuse.ir.terms import Term
 from fxfuse.ir.values import Value
-from fxfuse.passes.lift.step import Step, lifts, replaced
+from fxfuse.passes.lift.request import Request, lifts, replaced
 
 RESHAPES = (
     "view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "ravel", "squeeze",
@@ -29,16 +29,16 @@ SLICES = ("slice", "narrow", "select", "unbind", *SPLITS, *DIAGONALS)
 
 
 @lifts(*RESHAPES)
-def _reshape(step: Step) -> Term | None:
-    source = step.source
-    if source.dtype != step.dtype:
+def _reshape(request: Request) -> Term | None:
+    source = request.source
+    if source.dtype != request.dtype:
         return None
-    if step.op.name == "squeeze":
-        dims = step.op.args.get("dim", range(source.ndim))
+    if request.op.name == "squeeze":
+        dims = request.op.args.get("dim", range(source.ndim))
         for dim in [dims] if isinstance(dims, int) else dims:
-            step.facts.equal(source.shape[dim] if source.ndim else 1, 1)
-    index = reshaped(step.index, step.result.shape, source.shape)
-    return None if index is None else step.at(source, index)
+            request.facts.equal(source.shape[dim] if source.ndim else 1, 1)
+    index = reshaped(request.index, request.result.shape, source.shape)
+    return None if index is None else request.at(source, index)
 
 
 def reshaped(index: Sequence[Index], shape: Sequence[Size], old: Sequence[Size]) -> list[Index] | None:
@@ -69,129 +69,142 @@ def _groups(new: list[Size], old: list[Size]) -> Iterator[tuple[int, int]]:
 
 
 @lifts(*PERMUTES)
-def _permute(step: Step) -> Term | None:
-    if step.source.fake.is_conj() != step.result.fake.is_conj():
+def _permute(request: Request) -> Term | None:
+    if request.source.fake.is_conj() != request.result.fake.is_conj():
         return None
-    rank = step.source.ndim
+    rank = request.source.ndim
     probe = torch.empty_strided([1] * rank, [*range(1, rank + 1)], device="meta")  # strides name the dims
-    order = call_again(step.op.target, {**step.op.args, "self": probe}).stride()
-    return step.at(step.source, (step.index[order.index(dim + 1)] for dim in range(rank)))
+    order = call_again(request.op.target, {**request.op.args, "self": probe}).stride()
+    return request.at(request.source, (request.index[order.index(dim + 1)] for dim in range(rank)))
 
 
 @lifts("expand", "expand_as", "broadcast_to")
-def _expand(step: Step) -> Term:
-    return step.broadcast(step.source)
+def _expand(request: Request) -> Term:
+    return request.broadcast(request.source)
 
 
 @lifts("broadcast_tensors")
-def _broadcast_tensors(step: Step) -> Term:
-    return step.broadcast(step.op.first[step.result.slot])
+def _broadcast_tensors(request: Request) -> Term:
+    return request.broadcast(request.op.first[request.result.slot])
 
 
 @lifts("meshgrid")
-def _meshgrid(step: Step) -> Term:
-    slot, tensors = step.result.slot, step.op.first
-    swapped = step.op.args.get("indexing") == "xy" and len(tensors) > 1 and slot < 2
-    return step.broadcast(tensors[slot], [step.index[1 - slot if swapped else slot]])
+def _meshgrid(request: Request) -> Term:
+    slot, tensors = request.result.slot, request.op.first
+    swapped = request.op.args.get("indexing") == "xy" and len(tensors) > 1 and slot < 2
+    return request.broadcast(tensors[slot], [request.index[1 - slot if swapped else slot]])
 
 
 @lifts("repeat", "tile")
-def _repeat(step: Step) -> Term:
-    rank = step.source.ndim
-    entries = zip(step.index[::-1][:rank], step.source.shape[::-1], step.result.shape[::-1])
+def _repeat(request: Request) -> Term:
+    rank = request.source.ndim
+    entries = zip(request.index[::-1][:rank], request.source.shape[::-1], request.result.shape[::-1])
     index = [entry if old == new else entry.divmod(old)[1] for entry, old, new in entries]
-    return step.at(step.source, index[::-1])
+    return request.at(request.source, index[::-1])
 
 
 @lifts("repeat_interleave")
-def _repeat_interleave(step: Step) -> Term | None:
-    if isinstance(step.op["repeats"], Value):
+def _repeat_interleave(request: Request) -> Term | None:
+    if isinstance(request.op["repeats"], Value):
         return None
-    if step.op["dim"] is None:
-        return step.at(
-            step.source, unflatten(step.index[0].divmod(step.size("repeats"))[0], step.source.shape)
+    if request.op["dim"] is None:
+        return request.at(
+            request.source,
+            unflatten(request.index[0].divmod(request.size("repeats"))[0], request.source.shape),
         )
-    return step.moved(step.dim(), step.index[step.dim()].divmod(step.size("repeats"))[0])
+    return request.moved(request.dim(), request.index[request.dim()].divmod(request.size("repeats"))[0])
 
 
-def _from_start(step: Step, position: Size, dim: int) -> Size:
-    return position if step.facts.not_negative(position) else position + step.source.shape[dim]
+def _from_start(request: Request, position: Size, dim: int) -> Size:
+    return position if request.facts.not_negative(position) else position + request.source.shape[dim]
 
 
 @lifts("slice", "narrow")
-def _slice(step: Step) -> Term | None:
-    if isinstance(step.op["start"], Value):
+def _slice(request: Request) -> Term | None:
+    if isinstance(request.op["start"], Value):
         return None
-    dim = step.dim()
-    start = 0 if step.op["start"] is None else _from_start(step, step.size("start"), dim)
-    stride = size_of(step.op.args.get("step", 1))
-    return step.moved(dim, step.index[dim] * stride + (start if step.facts.not_negative(start) else 0))
+    dim = request.dim()
+    start = 0 if request.op["start"] is None else _from_start(request, request.size("start"), dim)
+    stride = size_of(request.op.args.get("step", 1))
+    return request.moved(
+        dim, request.index[dim] * stride + (start if request.facts.not_negative(start) else 0)
+    )
 
 
 @lifts("select", "unbind")
-def _select(step: Step) -> Term:
-    dim = step.dim()
-    place = step.result.slot if step.op.name == "unbind" else _from_start(step, step.size("index"), dim)
-    return step.at(step.source, (*step.index[:dim], Index(place), *step.index[dim:]))
+def _select(request: Request) -> Term:
+    dim = request.dim()
+    place = (
+        request.result.slot
+        if request.op.name == "unbind"
+        else _from_start(request, request.size("index"), dim)
+    )
+    return request.at(request.source, (*request.index[:dim], Index(place), *request.index[dim:]))
 
 
 @lifts(*SPLITS)
-def _split(step: Step) -> Term | None:
-    dim = step.dim()
-    sizes = [piece.shape[dim] for piece in step.op.results]
-    if step.op.name == "tensor_split" and not step.facts.equal(sum(sizes), step.source.shape[dim]):
+def _split(request: Request) -> Term | None:
+    dim = request.dim()
+    sizes = [piece.shape[dim] for piece in request.op.results]
+    if request.op.name == "tensor_split" and not request.facts.equal(sum(sizes), request.source.shape[dim]):
         return None  # its pieces overlap
-    return step.moved(dim, step.index[dim] + sum(sizes[: step.result.slot]))
+    return request.moved(dim, request.index[dim] + sum(sizes[: request.result.slot]))
 
 
-def diagonal_entries(step: Step, position: Index, offset: Size) -> tuple[Index, Index]:
-    return (position, position + offset) if step.facts.not_negative(offset) else (position - offset, position)
+def diagonal_entries(request: Request, position: Index, offset: Size) -> tuple[Index, Index]:
+    return (
+        (position, position + offset) if request.facts.not_negative(offset) else (position - offset, position)
+    )
 
 
 @lifts(*DIAGONALS)
-def _diagonal(step: Step) -> Term:
-    entries = diagonal_entries(step, step.index[-1], step.size("offset"))
-    placed, rest = dict(zip((step.dim("dim1"), step.dim("dim2")), entries)), iter(step.index)
-    return step.at(step.source, (placed[d] if d in placed else next(rest) for d in range(step.source.ndim)))
+def _diagonal(request: Request) -> Term:
+    entries = diagonal_entries(request, request.index[-1], request.size("offset"))
+    placed, rest = dict(zip((request.dim("dim1"), request.dim("dim2")), entries)), iter(request.index)
+    return request.at(
+        request.source, (placed[d] if d in placed else next(rest) for d in range(request.source.ndim))
+    )
 
 
 @lifts("unfold")
-def _unfold(step: Step) -> Term | None:
-    if not step.source.ndim:
+def _unfold(request: Request) -> Term | None:
+    if not request.source.ndim:
         return None
-    dim, (*index, within) = step.dim("dimension"), step.index
-    return step.at(step.source, replaced(index, dim, index[dim] * step.size("step") + within))
+    dim, (*index, within) = request.dim("dimension"), request.index
+    return request.at(request.source, replaced(index, dim, index[dim] * request.size("step") + within))
 
 
 @lifts("flip")
-def _flip(step: Step) -> Term:
-    dims = {dim % max(step.source.ndim, 1) for dim in step.op["dims"]}
-    entries = enumerate(zip(step.index, step.source.shape))
-    return step.at(step.source, (-entry + size - 1 if d in dims else entry for d, (entry, size) in entries))
+def _flip(request: Request) -> Term:
+    dims = {dim % max(request.source.ndim, 1) for dim in request.op["dims"]}
+    entries = enumerate(zip(request.index, request.source.shape))
+    return request.at(
+        request.source, (-entry + size - 1 if d in dims else entry for d, (entry, size) in entries)
+    )
 
 
 @lifts("roll")
-def _roll(step: Step) -> Term | None:
-    shape, index = step.source.shape, list(step.index)
-    dims = step.op["dims"] or ([0] if len(shape) == 1 else [])
-    for shift, dim in zip(step.op["shifts"], dims):
+def _roll(request: Request) -> Term | None:
+    shape, index = request.source.shape, list(request.index)
+    dims = request.op["dims"] or ([0] if len(shape) == 1 else [])
+    for shift, dim in zip(request.op["shifts"], dims):
         index[dim] = (index[dim] - size_of(shift)).divmod(shape[dim])[1]
-    return step.at(step.source, index) if dims else None
+    return request.at(request.source, index) if dims else None
 
 
 @lifts("as_strided")
-def _as_strided(step: Step) -> Term | None:
+def _as_strided(request: Request) -> Term | None:
     """Holds only where every element that it reaches belongs to its argument."""
-    source = step.source
-    own = tuple(Index.over(size) for size in step.result.shape)
-    position = sum((entry * size_of(stride) for entry, stride in zip(own, step.op["stride"])), Index())
-    if step.op["storage_offset"] is not None:
+    source = request.source
+    own = tuple(Index.over(size) for size in request.result.shape)
+    position = sum((entry * size_of(stride) for entry, stride in zip(own, request.op["stride"])), Index())
+    if request.op["storage_offset"] is not None:
         if source.storage.values[0].op is None:  # an input's offset has no guard
             return None
-        position += step.size("storage_offset") - size_of(source.fake.storage_offset())
+        position += request.size("storage_offset") - size_of(source.fake.storage_offset())
     strides = {dim: size_of(stride) for dim, stride in enumerate(source.fake.stride())}
     dims = [dim for dim, size in enumerate(source.shape) if size != 1]
-    dims.sort(key=lambda dim: step.facts.example(strides[dim]))
+    dims.sort(key=lambda dim: request.facts.example(strides[dim]))
     if not dims or strides[dims[0]] == 0:
         return None
     position, between = position.divmod(strides[dims[0]])
@@ -202,6 +215,6 @@ def _as_strided(step: Step) -> Term | None:
             return None
         position, entries[inner] = position.divmod(ratio)
     entries[dims[-1]] = position
-    if between != Index() or not all(map(step.facts.within, entries, source.shape)):
+    if between != Index() or not all(map(request.facts.within, entries, source.shape)):
         return None
-    return step.at(source, entries).substitute(bind(own, step.index))
+    return request.at(source, entries).substitute(bind(own, request.index))

@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fxfuse.kernels.rel_pos import blocked
+from fxfuse.kernels.rel_pos import torch_path
 from fxfuse.kernels.rel_pos.design import attention_implementation, bias_implementation
 from fxfuse.kernels.rel_pos.op import rel_pos_attention, rel_pos_bias
 from fxfuse.kernels.rel_pos.reference import rel_pos_attention_reference, rel_pos_bias_reference
@@ -79,7 +79,7 @@ def test_empty(batch, queries, height, kernels, device):
 @pytest.mark.parametrize("room", [1, 2**12, 2**13])
 def test_small_steps(room):
     terms = normal("cpu", (3, 4, 70, 3), (3, 4, 70, 4))
-    with mock.patch.object(blocked, "step_elements", return_value=room):
+    with mock.patch.object(torch_path, "step_elements", return_value=room):
         check_attention(normal("cpu", (3, 4, 70, 8), (3, 2, 12, 8), (3, 2, 12, 8)) + terms, "torch")
         check_bias(normal("cpu", (3, 4, 70, 12)) + terms, "torch")
 
@@ -90,7 +90,7 @@ def test_terms_and_values_of_any_size_in_some_rows(term, value, width):
     shapes = (200, 8), (3 * width, 8), (3 * width, 8), (200, 3), (200, width)
     q, k, v, rows, columns = normal("cpu", *shapes, dtype=torch.float64)
     rows[100:110] += term
-    with mock.patch.object(blocked, "step_elements", return_value=1):
+    with mock.patch.object(torch_path, "step_elements", return_value=1):
         check_attention((q, k, v * value, rows, columns), "torch")
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fxfuse.internals.attention import cuda_flash
 from fxfuse.kernels.attention.design import BLOCKED, TORCH_FLASH, TRITON_FLASH
-from fxfuse.kernels.window_attention import blocked, op
+from fxfuse.kernels.window_attention import op, torch_path
 from fxfuse.kernels.window_attention.design import CAUSAL_SDPA, implementation
 from fxfuse.kernels.window_attention.op import window_attention
 from fxfuse.kernels.window_attention.reference import window_attention_reference
@@ -80,7 +80,7 @@ def test_any_window_in_small_steps(data):
         (batch, key_heads, keys, 4),
         (batch, key_heads, keys, pick(4, 3)),
     )
-    with mock.patch.object(blocked, "step_elements", return_value=pick(2**20, 2**13, 1)):
+    with mock.patch.object(torch_path, "step_elements", return_value=pick(2**20, 2**13, 1)):
         check(normal("cpu", *shapes), "torch", **window)
 
 
@@ -143,7 +143,7 @@ def test_accuracy(dtype, kernels, device):
 def test_logits_and_values_of_any_size_in_some_rows(logit, value):
     q, k, v = normal("cpu", (4, 400, 8), (2, 400, 8), (2, 400, 8), dtype=torch.float64)
     q[2:, 200:, 0], k[..., 0] = logit, 1
-    with mock.patch.object(blocked, "step_elements", return_value=2**13):
+    with mock.patch.object(torch_path, "step_elements", return_value=2**13):
         check((q, k, v * value), "torch", torch.randn_like(q) / value, left=9, right=5, scale=1.0)
 
 
@@ -199,7 +199,7 @@ def test_huge_scores_stay_finite(kernels, device):
 @pytest.mark.parametrize(("keys", "scale"), [(20, None), (30, -0.2), (40, 0.0)])
 def test_plain_causal_attention_runs_as_torchs_own(keys, scale, device):
     tensors = normal(device, (2, 4, 30, 16), (2, 2, keys, 16), (2, 2, keys, 16))
-    with mock.patch.multiple(op, blocked=None, use_triton=None):
+    with mock.patch.multiple(op, torch_path=None, use_triton=None):
         assert_same(
             lambda *qkv: window_attention(*qkv, 50, 0, scale=scale),
             lambda *qkv: window_attention_reference(*qkv, 50, 0, scale=scale),

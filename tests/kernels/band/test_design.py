@@ -9,7 +9,7 @@ from fxfuse.kernels.band import products
 from fxfuse.kernels.band.design import describe
 from fxfuse.kernels.band.edges import Edge
 from fxfuse.kernels.band.op import band_apply, band_scores
-from fxfuse.kernels.band.parts import Band
+from fxfuse.kernels.band.parts import Offsets
 from fxfuse.planner.machine import fixed_machine
 
 CPU, GPU = fixed_machine("cpu"), fixed_machine("sm_90")
@@ -32,7 +32,7 @@ def test_design_follows_the_offsets(offsets, machine, name):
 def test_design_counts_the_flops_that_run():
     x = torch.ones(2, 256, 16)
     with FlopCounterMode(display=False) as counter:
-        products.scores(x, x, Band((-20, 1, 41), (1,)), Edge("fill", 0.0), "torch")
+        products.scores(x, x, Offsets((-20, 1, 41), (1,)), Edge("fill", 0.0), "torch")
     assert describe(2, 256, 256, 16, range(-20, 21), x.dtype, CPU).flops == counter.get_total_flops()
 
 

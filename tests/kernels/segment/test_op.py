@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fxfuse.kernels.segment import blocked, tiled
+from fxfuse.kernels.segment import torch_path, triton_path
 from fxfuse.kernels.segment.op import scale_segments, segment_mul, segment_mul_
 from tests.accuracy import assert_as_accurate_as_eager
 from tests.kernels.helpers import INTERPRETS, with_gradients
@@ -21,11 +21,11 @@ def kernels(request):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Lets small tensors span many blocks and tiles."""
-    monkeypatch.setattr(tiled, "TILE_ELEMENTS", 128)
-    monkeypatch.setattr(tiled, "STEPS_PER_TILE", 2)
-    monkeypatch.setattr(blocked, "CPU_BLOCK_ELEMENTS", 64)
-    monkeypatch.setattr(blocked, "GPU_BLOCK_ELEMENTS", 64)
-    monkeypatch.setattr(blocked, "LONG_SEGMENT_WEIGHTS", 16)
+    monkeypatch.setattr(triton_path, "TILE_ELEMENTS", 128)
+    monkeypatch.setattr(triton_path, "STEPS_PER_TILE", 2)
+    monkeypatch.setattr(torch_path, "CPU_BLOCK_ELEMENTS", 64)
+    monkeypatch.setattr(torch_path, "GPU_BLOCK_ELEMENTS", 64)
+    monkeypatch.setattr(torch_path, "LONG_SEGMENT_WEIGHTS", 16)
 
 
 def repeated(weights, lengths, packed, dim=0):
@@ -51,8 +51,8 @@ LAYOUTS = {
     "flat": (lambda new: new(N), [S], 0),
     "odd rows": (lambda new: new(N, 7), [S], 0),
     "aligned rows": (lambda new: new(N, 2, 16), [S], 0),
-    "wide rows": (lambda new: new(N, blocked.WIDE_ROW), [S], 0),
-    "wide columns": (lambda new: new(blocked.WIDE_ROW, N), [S], 1),
+    "wide rows": (lambda new: new(N, torch_path.WIDE_ROW), [S], 0),
+    "wide columns": (lambda new: new(torch_path.WIDE_ROW, N), [S], 1),
     "a row of weights": (lambda new: new(N, 5), [S, 5], 0),
     "shared along one axis": (lambda new: new(N, 2, 3), [S, 1, 3], 0),
     "shared along the last axis": (lambda new: new(N, 2, 3), [S, 2, 1], 0),
@@ -178,7 +178,9 @@ def test_gradient_is_the_same_on_every_run(kernels, device):
 
 
 def test_pieces_for_a_gpu_without_triton(monkeypatch):
-    monkeypatch.setattr(blocked, "_pieces", lambda offsets, size, *_: blocked.even_pieces(offsets, size, 7))
+    monkeypatch.setattr(
+        torch_path, "_pieces", lambda offsets, size, *_: torch_path.even_pieces(offsets, size, 7)
+    )
     assert_matches_eager(torch.randn(N, 3), torch.randn(S), LENGTHS, "torch")
 
 

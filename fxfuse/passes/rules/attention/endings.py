@@ -1,0 +1,164 @@
+"""Finds the softmax of an attention from its end: a product with the values, SDPA, or the weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from fxfuse.internals.symbols import expression_of
+from fxfuse.ir.conditions import FALSE, TRUE, Condition, any_of, negation, not_negative
+from fxfuse.ir.index import Index, axes_in, radix_axes
+from fxfuse.ir.sizes import product, quotient
+from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Reduce, Term
+from fxfuse.ir.values import Op, Value
+from fxfuse.passes.algebra.product import Product, product_of
+from fxfuse.passes.algebra.sources import MOVES, holds, source_of_value
+from fxfuse.passes.lift.masks import Masks
+from fxfuse.passes.lift.pointwise import CASTS
+from fxfuse.passes.lift.products import MATMULS
+from fxfuse.passes.lift.reader import producer
+from fxfuse.passes.lift.request import Request
+from fxfuse.passes.rules.attention.logits import Addend, Level, LogitReader, Logits, before_shift
+from fxfuse.passes.site import Site
+
+SOFTMAXES = ("softmax", "_softmax", "special_softmax")
+SDPA = "scaled_dot_product_attention"
+_DROPOUT, _NAN_TO_NUM = "dropout", "nan_to_num"  # an idle dropout is no op at all
+_ON_WEIGHTS = (_DROPOUT, _NAN_TO_NUM, "masked_fill", "where")
+_HIDDEN = Logits(cases={Level(-torch.inf, True): TRUE})
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`root` is the sum over `key` of `softmax(logits) * values`, or the softmax if there are no values."""
+
+    root: Element
+    op: Op  # the softmax, or SDPA
+    row: tuple[Index, ...]  # which softmax
+    key: Index
+    logits: Logits
+    values: Element | None = None
+    weights: Element | None = None  # what the values are multiplied by
+    after: tuple[Op, ...] = ()  # from the softmax to the root
+    drops: bool = False
+    zeroed: Condition = FALSE  # where the weights are set to zero after the softmax
+    clears_nan: bool = False
+
+    @property
+    def is_sdpa(self) -> bool:
+        return self.op.name == SDPA
+
+
+def attention_at(site: Site, needs_values: bool = False) -> Attention | None:
+    op = site.value.op
+    if op is None or op not in site.ops or site.value.is_view or 0 in site.value.shape:
+        return None
+    if not site.value.dtype.is_floating_point:
+        return None
+    if op.name == SDPA:
+        return _sdpa(site, op)
+    if op.name in SOFTMAXES and not needs_values:
+        root = site.root()
+        return _softmax(site, root, root, op)
+    return _weighted_values(site, op) if op.name in MATMULS else None
+
+
+def _softmax(site: Site, root: Element, weights: Element, op: Op) -> Attention | None:
+    source: Value = op.first
+    if not source.ndim or 0 in source.shape or not holds(weights.dtype, source.dtype):
+        return None
+    dim = op["dim"] % source.ndim
+    key, row = weights.index[dim], (*weights.index[:dim], *weights.index[dim + 1 :])
+    axes = radix_axes(key)
+    if not axes or product(axis.size for axis in axes) != source.shape[dim] or set(axes) & set(axes_in(row)):
+        return None
+    element, shift = before_shift(site, Element(source, weights.index, op.time), dim)
+    logits = LogitReader(site, key).read(element)
+    return Attention(root, op, row, key, replace(logits, ops=logits.ops + shift))
+
+
+def _weighted_values(site: Site, op: Op) -> Attention | None:
+    sources = [source_of_value(site, value, op.time, op).name for value in op.reads]
+    if len(sources) != 2 or not any(name in (*SOFTMAXES, *_ON_WEIGHTS) for name in sources):
+        return None
+    root = site.root()
+    total = site.reader.define(root)
+    if not isinstance(total, Reduce) or not (factors := product_of(total)) or len(factors.factors) != 2:
+        return None
+    for weights, values in (factors.factors, factors.factors[::-1]):
+        found = _back_to_softmax(site, root, weights)
+        if found and set(total.axes) == set(found.key.axes):
+            return replace(found, values=values, weights=weights, after=(*found.after, op))
+    return None
+
+
+def _back_to_softmax(site: Site, root: Element, element: Element) -> Attention | None:
+    """Through moves, dropout, masks of zeros, and casts that are no narrower than the result."""
+    op = producer(element.value, element.time)
+    if op is None or not site.reader.may_look_through(op, element) or not holds(element.dtype, root.dtype):
+        return None
+    if op.name in SOFTMAXES:
+        return _softmax(site, root, element, op)
+    term: Term | None = None
+    if op.name == _DROPOUT or (op.name == _NAN_TO_NUM and not op["nan"]):
+        term = Element(op.first, element.index, op.time) if op.result is element.value else None
+    elif op.name in (*MOVES, *CASTS, *_ON_WEIGHTS):
+        term = site.reader.define(element)
+    term, zeroed = _unless_zero(site, term) if isinstance(term, Choice) else (term, FALSE)
+    if isinstance(term, Pointwise) and term.name == "cast":
+        term = term.operands[0]
+    found = _back_to_softmax(site, root, term) if isinstance(term, Element) else None
+    return found and replace(
+        found,
+        after=(*found.after, op),
+        drops=found.drops or op.name == _DROPOUT,
+        zeroed=any_of([found.zeroed, zeroed]),
+        clears_nan=found.clears_nan or op.name == _NAN_TO_NUM,
+    )
+
+
+def _unless_zero(site: Site, choice: Choice) -> tuple[Term | None, Condition]:
+    masks = Masks(site)
+    if masks.levels(choice.then) == {0: TRUE}:
+        return choice.otherwise, masks.condition(choice.condition)
+    if masks.levels(choice.otherwise) == {0: TRUE}:
+        return choice.then, negation(masks.condition(choice.condition))
+    return None, FALSE
+
+
+def _sdpa(site: Site, op: Op) -> Attention | None:
+    q, k, v, mask = (op[name] for name in ("query", "key", "value", "attn_mask"))
+    if mask is None or any(0 in x.shape for x in op.reads) or k.shape[-2] == 1:
+        return None
+    root = site.root()
+    *batch, query, column = root.index
+    key, depth = Index.over(k.shape[-2]), Index.over(q.shape[-1])
+    request = Request(op, site.value, root.index, op.time, site.facts)
+
+    def keyed(value: Value, last: Index) -> Element | None:
+        if not op["enable_gqa"] or value.ndim < 3:
+            return request.broadcast(value, [*batch, key, last])
+        group = quotient(site.value.shape[-3], value.shape[-3])
+        return group and request.broadcast(value, [*batch[:-1], batch[-1].divmod(group)[0], key, last])
+
+    keys, values = keyed(k, depth), keyed(v, column)
+    scale = Product() if op["scale"] is None else product_of(Number(op["scale"]))
+    if keys is None or values is None or scale is None or not scale.is_usable:
+        return None
+    if op["scale"] is None:
+        scale = Product(scale=site.facts.pin(q.shape[-1]) ** -0.5)
+    dot = Pointwise("mul", (request.broadcast(q, [*batch, query, depth]), keys), root.dtype)
+    scores = Logits((Addend(Reduce((depth,), dot, root.dtype, is_matmul=True), scale),))
+    reader, element = LogitReader(site, key), request.broadcast(mask, [*batch, query, key])
+    logits: Logits | None
+    if mask.dtype == torch.bool:
+        logits = scores.filled(negation(reader.masks.condition(element)), _HIDDEN)
+    else:  # autocast rounds the mask too, and fp32's minimum becomes -inf
+        logits = scores.plus(reader.read(element).to(root.dtype if op.mode.autocast else mask.dtype))
+    if logits is None:
+        return None
+    if op["is_causal"]:
+        logits = logits.filled(not_negative(key - query - 1), _HIDDEN)
+    drops = expression_of(op["dropout_p"]) != 0
+    return Attention(root, op, (*batch, query), key, logits, values, drops=drops)

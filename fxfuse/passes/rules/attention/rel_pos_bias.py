@@ -1,0 +1,139 @@
+"""Turns a row term and a column term, added to scores that must exist, into `rel_pos_bias`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import reduce
+
+import torch
+
+from fxfuse.ir.index import axes_in
+from fxfuse.ir.terms import Element, Pointwise
+from fxfuse.ir.values import Op
+from fxfuse.kernels.dtypes import DTYPES
+from fxfuse.kernels.rel_pos.design import bias_implementation
+from fxfuse.kernels.rel_pos.op import rel_pos_bias
+from fxfuse.passes.algebra.as_written import cost_as_written, fuses_onward
+from fxfuse.passes.algebra.expander import Expander
+from fxfuse.passes.algebra.sources import holds, sources_of
+from fxfuse.passes.edit.emitter import Emitter
+from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.edit.layout import is_dense
+from fxfuse.passes.lift.products import MATMULS
+from fxfuse.passes.rules.attention.grid import Grid, grid_of
+from fxfuse.passes.site import Decline, Proposal, Site
+from fxfuse.planner.cost import Cost, loop_cost
+
+_MOST_TERMS = 4
+_CALLS = 5  # the op's overhead, in launches
+
+
+def biased_scores(site: Site) -> Proposal | None:
+    root, expander = site.root(), Expander(site)
+    if root.dtype not in DTYPES or root.value.ndim < 2 or not _may_be_biased(site):
+        return None
+    addends, ops = _addends(expander, root)
+    terms = _terms(root, addends)
+    whole = [x for x in addends if x not in terms]
+    grid = _grid(site, root, terms) if len(whole) == 1 and whole[0].dtype == root.dtype else None
+    if grid is None or not all(x.is_plain and holds(root.dtype, x.dtype) for x in addends):
+        return None
+    scores, others = whole[0], tuple(axis for axis in root.axes if axis not in (*grid.rows, *grid.columns))
+    shared = [axis for axis in others if all(axis in term.axes for term in terms)]
+    if len(shared) < 2 - all(expander.source(term).name in MATMULS for term in terms):
+        return None  # as in a table of squared distances
+    if not site.can_replace():
+        return None  # the sums are made in place already
+    in_place, kernels = _may_overwrite(site, scores, ops), site.options.kernels
+    before, after = cost_as_written(site, ops), _cost(site, root, in_place)
+    if fuses_onward(site, site.value, root.time) and not site.options.force:
+        raise Decline("Inductor adds the row and column terms inside the op that reads the scores")
+    site.require_gain(before, after)
+    site.sweep.considered.update(ops)
+
+    def build(emit: Emitter) -> Labeled:
+        groups = (
+            [*([axis] for axis in others[:-2]), others[-2:]] if len(others) > 2 else [[x] for x in others]
+        )
+        rows = [term for term in terms if set(term.axes).isdisjoint(grid.columns)]
+        columns = [term for term in terms if term not in rows]
+        sums = (
+            reduce(torch.add, (emit.grouped(term, [*groups, axes]).to(root.dtype) for term in side))
+            for side, axes in zip((rows, columns), grid)
+        )
+        whole_groups = [*groups, grid.rows + grid.columns]
+        biased = rel_pos_bias(emit.grouped(scores, whole_groups), *sums, inplace=in_place, kernels=kernels)
+        return emit.ungrouped(biased, whole_groups)
+
+    design = bias_implementation(
+        site.count(grid.columns), root.dtype, site.machine.runs_triton, site.planned_kernels
+    )
+    return Proposal(root, build, grid.describe(site), design + ", in place" * in_place, before, after)
+
+
+def _may_be_biased(site: Site) -> bool:
+    """Whether it or a sum below it broadcasts an operand along its last or last but one dim."""
+
+    def broadcasts(op: Op) -> bool:
+        return op.result.ndim > 2 and any(1 in value.shape[-2:] and value.ndim > 1 for value in op.reads)
+
+    op = site.ops[-1]
+    below = [source.op for source in sources_of(site, op) if source.op and source.name == "add"]
+    return bool(below) and any(map(broadcasts, (op, *below)))
+
+
+def _addends(expander: Expander, root: Element) -> tuple[list[Element], list[Op]]:
+    """Opens each sum that varies with both of the last two axes, and that nothing else reads."""
+    addends, ops, pending = list[Element](), list[Op](), [root]
+    while pending:
+        element = pending.pop()
+        is_whole = set(root.axes[-2:]) <= set(element.axes) and len(addends) + len(pending) < _MOST_TERMS
+        found = expander.opened(element, ("add",)) if is_whole else None
+        operands = found[0].operands if found and isinstance(found[0], Pointwise) else ()
+        parts = [operand for operand in operands if isinstance(operand, Element)]
+        if found and len(parts) == 2:
+            pending += parts
+            ops += found[1]
+            if len(addends) + len(pending) > 2 and _grid(
+                expander.site, root, _terms(root, addends + pending)
+            ):
+                break  # what is left is the scores, whatever they are a sum of
+        else:
+            addends.append(element)
+    return addends + pending, ops
+
+
+def _terms(root: Element, addends: list[Element]) -> list[Element]:
+    return [x for x in addends if set(x.axes) != set(root.axes)]
+
+
+def _grid(site: Site, root: Element, terms: list[Element]) -> Grid | None:
+    """The keys are the last dim if a reshape cuts it, or else the last two or three."""
+    for dims in (1, 2, 3):
+        if dims < root.value.ndim and (grid := grid_of(site, axes_in(root.index[-dims:]), terms)):
+            return grid
+    return None
+
+
+def _may_overwrite(site: Site, scores: Element, ops: list[Op]) -> bool:
+    """Whether the sums alone read the scores' memory, and autograd keeps none of it."""
+    storage, now = scores.value.storage, site.flow.times[site.node].stop
+    if storage.is_exposed(now) or not is_dense(scores.value.fake, site.sweep.symbols):
+        return False
+    made_with_grad = any(value.op and value.op.mode.grad for value in storage.values)
+    may_be_saved = any(value.fake.requires_grad for value in storage.values) or not site.sweep.is_guarded
+    if (site.mode.grad and site.needs_grad(site.value)) or (
+        may_be_saved and (made_with_grad or site.mode.grad)
+    ):
+        return False
+    readers = [op for op in storage.uses() if op not in storage.writes or op.time >= scores.time]
+    return len(readers) == 1 and readers[0] in ops and site.is_current(scores)
+
+
+def _cost(site: Site, root: Element, in_place: bool) -> Cost:
+    size = site.count(root.axes) * root.dtype.itemsize
+    fresh = 0 if in_place else size
+    moving = loop_cost(site.machine.with_huge_pages(), 2 * size - fresh, fresh, 2 * site.count(root.axes))
+    passes = 1 if site.machine.runs_triton else 2  # PyTorch sums the rows and the columns apart
+    summing = loop_cost(site.machine, passes * size, 0).seconds * site.needs_grad(site.value)
+    return replace(moving, seconds=moving.seconds + summing + _CALLS * site.machine.launch_seconds)

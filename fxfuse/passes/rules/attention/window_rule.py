@@ -1,0 +1,149 @@
+"""Turns attention under a band mask into `window_attention`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from fxfuse.ir.conditions import Flag, leaves_of
+from fxfuse.ir.terms import Element
+from fxfuse.ir.values import Op
+from fxfuse.kernels.attention.reference import for_each_query_head
+from fxfuse.kernels.window_attention.causal import causal_sdpa
+from fxfuse.kernels.window_attention.design import CAUSAL_SDPA, implementation
+from fxfuse.kernels.window_attention.op import window_attention as attend
+from fxfuse.passes.edit.emitter import Emitter
+from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.prove.distances import axes_of
+from fxfuse.passes.rules.attention.banded import with_band_ops
+from fxfuse.passes.rules.attention.cost import as_written, flash_cost
+from fxfuse.passes.rules.attention.endings import Attention, attention_at
+from fxfuse.passes.rules.attention.operands import AttentionOperands, before_repeats, operands_of
+from fxfuse.passes.rules.attention.scores import (
+    Bias,
+    Scores,
+    reader_of_scores,
+    reader_of_weights,
+    scores_and_biases,
+    with_scalings,
+)
+from fxfuse.passes.rules.attention.window import WindowMask, has_positions, window_of
+from fxfuse.passes.site import Decline, Proposal, Site, describe
+
+_BLOCK = 64  # a block of queries reaches about this many more keys than one query does
+
+
+def window_attention(site: Site) -> Proposal | None:
+    attention = attention_at(site)
+    found = attention and scores_and_biases(site, attention)
+    if attention and not found and has_positions(attention) and _has_escaped(attention):
+        raise Decline("other code also reads the scores, so they would still be built", attention.op)
+    if not attention or not found:
+        return None
+    scores, biases = found
+    if not has_positions(attention):
+        if _has_unknown_mask(attention, biases):
+            raise Decline(
+                "the mask is not computed from positions in this graph, so it may be no band", attention.op
+            )
+        return None
+    if reader := reader_of_scores(site, attention, scores):
+        raise Decline(f"{describe(reader)} also reads the scores, so they would still be built", attention.op)
+    obstacle = _obstacle(attention, scores, biases, reader_of_weights(site, attention))
+    if not obstacle:
+        scores = with_scalings(site, scores)
+    scores = replace(scores, k=before_repeats(site, scores.k))
+    values = attention.values and before_repeats(site, attention.values)
+    window = window_of(site, attention, scores.dtype)
+    operands = operands_of(site, attention, scores, values, window.band.queries)
+    if obstacle:
+        return with_band_ops(site, attention, operands, window, biases, obstacle)
+    site.sweep.considered.add(attention.op)
+    return _fused(site, attention, operands, window)
+
+
+def _has_escaped(attention: Attention) -> bool:
+    cores = (addend.core for addend in attention.logits.addends)
+    return any(isinstance(core, Element) and core.value.escapes and core.value.op for core in cores)
+
+
+def _has_unknown_mask(attention: Attention, biases: list[Bias]) -> bool:
+    """Whether a tensor's values mask single pairs of a query and a key."""
+    pair = {*attention.key.axes, *(attention.row[-1].axes if attention.row else ())}
+    leaves = (leaf for when in attention.logits.cases.values() for leaf in leaves_of(when))
+    given = [set(bias.element.axes) for bias in biases if _is_given(bias)]
+    flags = [axes_of(leaf) for leaf in leaves if isinstance(leaf, Flag)]
+    return len(pair) > len(attention.key.axes) and any(pair <= axes for axes in (*given, *flags))
+
+
+def _is_given(bias: Bias) -> bool:
+    value = bias.element.value
+    return value.storage.values[0].op is None and not value.fake.requires_grad
+
+
+def _obstacle(attention: Attention, scores: Scores, biases: list[Bias], reader: Op | None) -> str | None:
+    """Why the softmax must stay explicit."""
+    if attention.drops:
+        return "dropout is active"
+    if reader or attention.values is None:
+        return f"{describe(reader) if reader else 'other code'} reads the weights"
+    if scores.cap:
+        return "the scores are capped by tanh"
+    return "a bias is added to the scores" if biases else None
+
+
+def _fused(site: Site, attention: Attention, operands: AttentionOperands, window: WindowMask) -> Proposal:
+    left, right, shift = window.reach(site, operands)
+    example, step, kernels = site.facts.example, window.band.step, site.options.kernels
+    queries, keys = site.count(operands.queries), site.count(operands.keys)
+    before = as_written(site, attention, operands)
+    after = flash_cost(site, operands, min(window.keys_per_query(site, operands) + _BLOCK, keys))
+    site.require_gain(before, after)
+
+    def attended(emit: Emitter, v: Tensor) -> Tensor:
+        q, scale = operands.q(emit), float(operands.scores.scale.scale)
+        if calls_sdpa:
+            return causal_sdpa(q, operands.k(emit), v, scale)
+        return attend(
+            q,
+            operands.k(emit),
+            v,
+            emit.size(left),
+            emit.size(right),
+            dilation=step,
+            shift=emit.size(shift),
+            key_padding=window.padding(emit, operands, q.device),
+            scale=scale,
+            blind=window.blind or "zero",
+            kernels=kernels,
+        )
+
+    def build(emit: Emitter) -> Labeled:
+        result = attended(emit, v := operands.v(emit))
+        if attention.clears_nan:  # a softmax gives a whole row of NaN or none, so zeros then meet the values
+            cleared = (v.detach() * 0).sum(-2, keepdim=True)
+            result = result.where(~result.isnan(), for_each_query_head(cleared, result))
+        return operands.result(emit, result)
+
+    design = implementation(
+        queries,
+        keys,
+        site.count(operands.depth),
+        site.count(operands.value_depth),
+        example(left),
+        example(right),
+        operands.dtype,
+        site.machine,
+        site.planned_kernels,
+        dilation=step,
+        shift=example(shift),
+        padded=window.is_padded,
+    )
+    # It must be causal for all sizes. SDPA has no second derivative, so eager lowering trains with the op.
+    is_causal = window.band.first is None and window.band.last == 0
+    calls_sdpa = (
+        design == CAUSAL_SDPA and is_causal and (site.machine.fuses or not site.may_train(site.value))
+    )
+    summary = f"attention to {window.describe(site)}"
+    return Proposal(attention.root, build, summary, design, before, after, attention.op)

@@ -1,0 +1,82 @@
+"""Compares band products with the code that they would replace."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fxfuse.ir.terms import Element
+from fxfuse.ir.values import Op
+from fxfuse.passes.algebra.as_written import cost_as_written
+from fxfuse.passes.lift.products import MATMULS
+from fxfuse.passes.rules.band.match import BandProduct, Code
+from fxfuse.passes.site import Decline, Proposal, Site, describe
+from fxfuse.planner.cost import Cost, holding, loop_cost
+
+_LOOP_SLOWDOWN = 3  # of a loop over offsets under Inductor, against one multiply and sum of windows
+_SHORT_LOOP = 32  # a longer one is always rewritten, since Inductor is slow to compile it
+
+
+def proposal_for(site: Site, root: Element, code: Code) -> Proposal:
+    keepers, last = _keepers(site, code), code.matches[-1]
+    totals = [op for match in code.matches for op in match.reading.totals]
+    for total in totals:
+        if keeper := keepers[total]:
+            raise Decline(f"the product is also read by {describe(keeper)}, so it is computed anyway", total)
+    dying = [op for op, keeper in keepers.items() if keeper is None]
+    before = _before(site, last, dying)
+    before = replace(before, seconds=before.seconds * code.share, flops=round(before.flops * code.share))
+    after = sum((_after(site, match) for match in code.matches), Cost())
+    after += holding(sum(match.band_bytes for match in code.matches[:-1]))
+    line = last.reading.totals[-1] if last.reading.totals else None
+    if len(set(totals)) <= _SHORT_LOOP and not site.gains(before, after):
+        site.sweep.considered.update(dying)
+        site.require_gain(before, after, line)
+    names = " and ".join("band_apply" if match.is_apply else "band_scores" for match in code.matches)
+    width = len(last.keys.offsets)
+    summary = f"{width} diagonal{'s' * (width > 1)} as {names}"
+    return Proposal(
+        root, lambda emit: code.build(emit).to(root.dtype), summary, last.design().name, before, after, line
+    )
+
+
+def _keepers(site: Site, code: Code) -> dict[Op, Op | None]:
+    """For each op that was looked through, a reader that keeps it alive."""
+    dead, end = site.sweep.editor.liveness.dead, site.flow.times[site.node].stop
+    kept = {value.storage for value in code.values} - {site.value.storage}
+    keepers: dict[Op, Op | None] = dict.fromkeys(code.sharers)
+    for op in sorted(site.reader.passed, key=lambda op: -op.time):
+        storage = op.result.storage
+        until = end if storage is site.value.storage else len(site.flow.ops)
+        uses = () if op.is_view else storage.uses()
+        later = (keepers.get(use, use) for use in uses if op.time < use.time < until and use.node not in dead)
+        keepers[op] = site.ops[-1] if storage in kept else next(filter(None, later), None)
+    return {op: keepers[op] for op in site.reader.passed}
+
+
+def _gradients(site: Site, match: BandProduct) -> int:
+    return min(2, sum(map(site.needs_grad, match.values)))
+
+
+def _after(site: Site, match: BandProduct) -> Cost:
+    design = match.design()
+    cost = Cost(design.seconds, design.flops, design.scratch_bytes, design.scratch_bytes)
+    return cost.with_gradients(_gradients(site, match))
+
+
+def _before(site: Site, match: BandProduct, ops: list[Op]) -> Cost:
+    """Windows are copied for a matmul, unless Inductor makes one loop of it all."""
+    cost = cost_as_written(site, ops)
+    is_matmul = any(op.name in MATMULS for op in match.reading.totals)
+    if not (copied := match.window_bytes):
+        if is_matmul or not site.machine.fuses or site.machine.on_gpu:
+            return cost
+        # The turns of a loop are fused, and find the rows in the cache.
+        turns = Cost(_LOOP_SLOWDOWN * match.design().fused_seconds).with_gradients(_gradients(site, match))
+        return replace(cost, seconds=min(cost.seconds, turns.seconds))
+    copy = loop_cost(site.machine, copied, copied) + holding(copied)
+    is_shared = copied < match.band_bytes * match.depth  # by a batch, which makes it a true matmul
+    if not site.machine.fuses or (is_matmul and (site.machine.on_gpu or is_shared)):
+        return cost + copy.with_gradients(_gradients(site, match)) if is_matmul else cost
+    fused = Cost(match.design().fused_seconds, cost.flops).with_gradients(_gradients(site, match))
+    # The gradient of the windows is stored whole, and then scattered.
+    return fused + copy if site.needs_grad(match.keys.operand.element.value) else fused

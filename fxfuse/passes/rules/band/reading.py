@@ -1,0 +1,106 @@
+"""Reads a tensor as cases, each a constant or a product of two operands."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from fxfuse.ir.index import Axis, Index, axes_in, bind
+from fxfuse.ir.sizes import product
+from fxfuse.ir.terms import Element, Gathered, Pointwise, Reduce, Term
+from fxfuse.ir.values import Op
+from fxfuse.passes.algebra.branches import Conditions
+from fxfuse.passes.algebra.paths import Path, paths_of
+from fxfuse.passes.algebra.sources import holds
+from fxfuse.passes.algebra.steps import Steps, cast_to, folded
+from fxfuse.passes.lift.reader import Reader, producer
+from fxfuse.passes.prove.prover import never
+
+Fill = float | None  # None is what the steps make of a zero, where that is known only at run time
+
+
+@dataclass(frozen=True)
+class Case:
+    conditions: Conditions
+    factors: tuple[list[Path], list[Path]]
+
+
+@dataclass
+class Reading:
+    """All products are summed over `loops` in `dtype`, and the steps follow."""
+
+    reader: Reader
+    products: list[Case] = field(default_factory=list)
+    constants: list[tuple[Conditions, Fill]] = field(default_factory=list)
+    loops: tuple[Index, ...] = ()
+    dtype: torch.dtype = torch.float32
+    steps: Steps = ()
+    totals: list[Op] = field(default_factory=list)
+    gather: Gathered | None = None  # one that could not be looked through
+
+    def add_totals(self, term: Term) -> bool:
+        """Whether each case of the term is a constant or a sum of products, all alike."""
+        return all(self._add_case(path) or self._is_never_taken(path) for path in paths_of(self.reader, term))
+
+    def _add_case(self, path: Path) -> bool:
+        total = path.end
+        if not isinstance(total, Reduce):
+            if (number := path.constant(self.reader)) is not None:
+                self.constants.append((path.conditions, number))
+            return number is not None
+        loops = tuple(loop for loop in total.loops if loop.axes)
+        if not self.totals:
+            self.loops = loops
+        if list(map(_size, loops)) != list(map(_size, self.loops)):
+            return False
+        stop = path.trail[-1]
+        self.totals += filter(None, [producer(stop.element.value, stop.element.time)])
+        outer = path.until(stop).steps
+        inner = path.steps[: len(path.steps) - len(outer)]
+        body = substituted(total.body, bind(loops, self.loops) if loops is not self.loops else {})
+        return self.add_summand(replace(total, body=body), path.conditions, inner, outer)
+
+    def add_summand(self, total: Reduce, given: Conditions, inner: Steps = (), outer: Steps = ()) -> bool:
+        """`inner` belongs to the op that sums, so it must not see a rounded sum."""
+        for path in [Path(total.body)] if total.is_matmul else paths_of(self.reader, total.body):
+            body, conditions = path.end, given + path.conditions
+            if path.constant(self.reader) == 0:
+                self.constants.append((conditions, folded(0, inner + outer)))
+                continue
+            factors = body.operands if isinstance(body, Pointwise) and body.name == "mul" else ()
+            if not (isinstance(body, Pointwise) and len(factors) == 2 and _is_linear(path.steps, body.dtype)):
+                if self._is_never_taken(replace(path, conditions=conditions)):
+                    continue
+                return False
+            dtype, scalings = torch.promote_types(body.dtype, total.dtype), path.steps + inner
+            if scalings and dtype == torch.float16:  # the sum may overflow before it is scaled
+                dtype = torch.float32
+            steps = tuple(replace(step, dtype=dtype) for step in scalings if step.name != "cast")
+            steps += (cast_to(total.dtype),) * (dtype != total.dtype) + outer
+            if self.products and (dtype, steps) != (self.dtype, self.steps):
+                return False
+            self.dtype, self.steps = dtype, steps
+            first, second = (paths_of(self.reader, factor) for factor in factors)
+            self.products.append(Case(conditions, (first, second)))
+        return True
+
+    def _is_never_taken(self, path: Path) -> bool:
+        if isinstance(path.end, Gathered):
+            self.gather = path.end
+        return never(self.reader.facts, *reversed(path.conditions))
+
+
+def _size(loop: Index) -> object:
+    return product(axis.size for axis in axes_in([loop]))
+
+
+def _is_linear(steps: Steps, dtype: torch.dtype) -> bool:
+    return all((step.is_scaling or step.name == "cast") and holds(step.dtype, dtype) for step in steps)
+
+
+def substituted(body: Term, values: dict[Axis, Index]) -> Term:
+    """For the body of a total."""
+    if isinstance(body, Pointwise):
+        return replace(body, operands=tuple(substituted(operand, values) for operand in body.operands))
+    return body.substitute(values) if isinstance(body, Element) and values else body

@@ -1,0 +1,126 @@
+"""Merges the products that lead to a value, and plans them anew."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from fxfuse.errors import MemoryBudgetError
+from fxfuse.ir.terms import Element
+from fxfuse.ir.values import Op
+from fxfuse.passes.algebra.as_written import cost_as_written, is_unplanned_einsum, memory_order_of
+from fxfuse.passes.algebra.expander import PRODUCTS, Expander
+from fxfuse.passes.algebra.poles import moved_poles
+from fxfuse.passes.algebra.product import Product
+from fxfuse.passes.algebra.sources import TOTALS, Source, scales_a_total, source_of_value, sources_of
+from fxfuse.passes.lift.pointwise import CASTS
+from fxfuse.passes.lift.products import MATMULS
+from fxfuse.passes.lift.views import BROADCASTS, SLICES
+from fxfuse.passes.rules.contraction.choose import Chooser
+from fxfuse.passes.rules.contraction.variants import OPENABLE, Spread, Variants, summands, variants_of
+from fxfuse.passes.site import Decline, Proposal, Site
+from fxfuse.planner.choice import Trade
+from fxfuse.planner.cost import Cost
+
+_ROOTS = PRODUCTS | {*SLICES, "diag"}
+_MOST_FACTORS_TO_RETRY = 8
+
+
+def contraction(site: Site) -> Proposal | None:
+    if not _is_candidate(site) or not site.can_replace():
+        return None
+    root, expander = site.root(), Expander(site)
+    terms = _terms(expander, root)
+    if not terms or _is_lone(terms[0]):
+        return None
+    chooser, output = Chooser(expander), memory_order_of(site, root)
+    try:
+        scheme = (
+            chooser.added(Spread(terms, root.dtype), output) if terms[1:] else chooser.best(terms[0], output)
+        )
+    except MemoryBudgetError:
+        if cost_as_written(site, terms[0].product.ops).scratch_bytes > (site.options.memory_budget or 0):
+            raise
+        return None
+    before, after = cost_as_written(site, scheme.ops), scheme.cost
+    # torch.compile would have given such an einsum a good order, which this must not fall behind.
+    trade = Trade(before, after, site.machine)
+    is_owed = any(is_unplanned_einsum(site, op) for op in scheme.ops) and after.seconds < before.seconds
+    total = max((op for op in scheme.ops if op.name in TOTALS), key=lambda op: op.time, default=None)
+    if scheme.is_view or not (is_owed or site.gains(before, after)):
+        _pass_over(site, terms[0].product, before, after)
+        if trade.is_worth_telling and not scheme.is_view:
+            raise Decline(trade.why_declined(), total)
+        return None
+    poles = moved_poles(site, scheme.products, scheme.ops)
+    return Proposal(
+        root,
+        lambda emit: scheme.build(emit.amended(poles.as_nan)).to(root.dtype),
+        _summary(scheme.ops),
+        scheme.describe(),
+        before,
+        after,
+        total,
+    )
+
+
+def _is_candidate(site: Site) -> bool:
+    dtype = site.value.dtype
+    is_exact = dtype == torch.int64 and site.value.fake.is_cpu  # a GPU has no integer matmul
+    if not (dtype.is_complex or is_exact or (dtype.is_floating_point and dtype.itemsize > 1)):
+        return False
+    if not any(op.name in _ROOTS for op in site.ops):
+        return False
+    source = source_of_value(site, site.value, site.flow.times[site.node].stop, None)
+    if source.op is None or not scales_a_total(site, source) or any(op.name in CASTS for op in source.moves):
+        return False
+    is_plain_call = source.name in TOTALS and len(source.op.reads) <= 2 + (source.name == "linear")
+    is_sliced = any(op.name in (*SLICES, "diag") for op in source.moves)
+    return not is_plain_call or is_sliced or any(map(_may_merge, sources_of(site, source.op)))
+
+
+def _may_merge(source: Source) -> bool:
+    is_made_here = source.name in PRODUCTS or source.name in OPENABLE
+    return not source.other_reader and (is_made_here or any(op.name in BROADCASTS for op in source.moves))
+
+
+def _terms(expander: Expander, root: Element) -> tuple[Variants, ...]:
+    """The product, and then the bias if the last op adds one."""
+    if first := expander.step(root):
+        products = [expander.expanded(first)]
+    elif found := expander.opened(root, MATMULS):
+        products = [replace(x, ops=found[1] + x.ops) for x in summands(expander, found[0])]
+    else:
+        return ()
+    if not any(op.name in TOTALS for product in products[:1] for op in product.ops):
+        return ()
+    if not all(product.factors and product.is_usable for product in products):
+        return ()
+    variants = variants_of(expander, products[0])
+    if first and variants.nests_lookups:  # as in layers of experts, which are cheaper one by one
+        variants = variants_of(expander, expander.expanded(first, through_sums=False))
+    return variants, *map(Variants, products[1:])
+
+
+def _is_lone(variants: Variants) -> bool:
+    """Whether it is one call on two plain tensors, or a sum of one."""
+    product = variants.product
+    stages = {op for op in product.ops if not op.is_view and op.name not in CASTS}
+    is_cut = any(op.name in (*SLICES, "diag") for op in product.ops)
+    is_one_call = len(stages) == 1 and len(product.factors) == 2 and not is_cut
+    return not variants.other and (is_one_call or len(product.factors) == 1)
+
+
+def _pass_over(site: Site, product: Product, before: Cost, after: Cost) -> None:
+    """A part of the product is tried again only where it may hold a gain that the whole drowned."""
+    if after.seconds >= before.seconds or len(product.factors) > _MOST_FACTORS_TO_RETRY:
+        site.sweep.considered.update(product.ops)
+
+
+def _summary(ops: tuple[Op, ...]) -> str:
+    names = [op.name for op in sorted(set(ops), key=lambda op: op.time) if not op.is_view]
+    counted = [
+        name if names.count(name) == 1 else f"{names.count(name)} x {name}" for name in dict.fromkeys(names)
+    ]
+    return f"{', '.join(counted)} as one contraction"

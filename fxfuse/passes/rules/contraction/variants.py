@@ -1,0 +1,183 @@
+"""The other forms that algebra gives a product: spread over a sum or a `cat`, or moved ahead of a lookup."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+
+from fxfuse.ir.index import Axis, Index, axes_in, bind, radix_axes
+from fxfuse.ir.sizes import product as size_product
+from fxfuse.ir.terms import Element, Gathered, Joined, Pointwise, Term
+from fxfuse.ir.values import Op, Value
+from fxfuse.kernels.contraction.op import accumulator_for
+from fxfuse.passes.algebra.expander import Expander
+from fxfuse.passes.algebra.product import Product, product_of
+from fxfuse.passes.lift.assembly import GATHERS, JOINS
+from fxfuse.passes.lift.pointwise import SUMS
+from fxfuse.passes.lift.products import MATMULS
+from fxfuse.passes.lift.request import replaced
+from fxfuse.passes.rules.contraction.cancellation import dtype_to_spread_in
+
+OPENABLE = frozenset((*SUMS, *MATMULS, *JOINS, *GATHERS))
+_DEPTH = 2
+_MOST_TERMS = 16
+Closed = frozenset[Value]  # factors that must not be opened
+
+
+@dataclass(frozen=True)
+class Variants:
+    """A product, and perhaps another form of it. All lifting is done before any of them is planned."""
+
+    product: Product
+    other: Spread | Lookup | None = None
+
+    @property
+    def nests_lookups(self) -> bool:
+        """Whether it would be computed for every pair of two tables' rows."""
+        return isinstance(self.other, Lookup) and isinstance(self.other.inner.other, Lookup)
+
+
+@dataclass(frozen=True)
+class Spread:
+    terms: tuple[Variants, ...]
+    dtype: torch.dtype  # the narrowest in which the terms may be computed and added
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """`inner` is the product for every row of a table, from which `rows` then picks."""
+
+    inner: Variants
+    table: Element
+    row: Index
+    rows: Element
+    wraps_negative: bool
+
+
+def variants_of(
+    expander: Expander, product: Product, depth: int = _DEPTH, closed: Closed = frozenset()
+) -> Variants:
+    """Only the largest factor that has a promising form is opened."""
+    sizes = [expander.site.count(factor.axes) for factor in product.factors] if depth else []
+    for place in sorted(range(len(sizes)), key=lambda place: -sizes[place])[:2]:
+        factor = product.factors[place]
+        if factor.value not in closed and (found := expander.opened(factor, OPENABLE)):
+            opening = _Opening(expander, product, place, *found, depth - 1, closed)
+            form = {Gathered: _lookup, Joined: _over_join}.get(type(opening.term), _over_sum)
+            if other := form(opening):
+                return Variants(product, other)
+    return Variants(product)
+
+
+@dataclass(frozen=True)
+class _Opening:
+    """`ops` make the factor at `place` as `term`. `depth` and `closed` hold for the new form's products."""
+
+    expander: Expander
+    product: Product
+    place: int
+    term: Term
+    ops: tuple[Op, ...]
+    depth: int
+    closed: Closed
+
+    @property
+    def rest(self) -> Product:
+        return replace(self.product, ops=self.product.ops + self.ops)
+
+    def variants(self, product: Product, closed: Iterable[Element] = ()) -> Variants:
+        return variants_of(self.expander, product, self.depth, self.closed | {x.value for x in closed})
+
+
+def summands(expander: Expander, term: Term, depth: int = _MOST_TERMS) -> list[Product]:
+    """Of a sum or difference, and of those directly within it. Empty for any other term."""
+    if not (depth and isinstance(term, Pointwise) and term.name in ("add", "sub")):
+        return []
+    found = []
+    for place, operand in enumerate(term.operands):
+        part = product_of(operand)
+        if part is None or not part.is_usable:
+            return []
+        part = expander.expanded(part.times(Product(scale=-1 if place and term.name == "sub" else 1)))
+        found += _nested(expander, part, depth - 1) or [part]
+    return found
+
+
+def _nested(expander: Expander, part: Product, depth: int) -> list[Product]:
+    found = len(part.factors) == 1 and expander.opened(part.factors[0], SUMS)
+    if not found:
+        return []
+    return [part.times(Product(ops=found[1])).times(x, 0) for x in summands(expander, found[0], depth)]
+
+
+def _is_dense(piece: Product, axes: tuple[Axis, ...]) -> bool:
+    """Whether a factor is as large as the piece itself."""
+    return any(set(axes) <= set(factor.axes) for factor in piece.factors)
+
+
+def _are_usable(products: list[Product]) -> bool:
+    return 0 < len(products) <= _MOST_TERMS and all(x.factors and x.is_usable for x in products)
+
+
+def _over_sum(opening: _Opening) -> Spread | None:
+    product, place = opening.rest, opening.place
+    pieces, axes = summands(opening.expander, opening.term), product.factors[place].axes
+    has_dense_piece = any(_is_dense(x, axes) for x in pieces)
+    is_promising = any(x.summed for x in pieces) or not has_dense_piece
+    terms = [product.times(piece, place) for piece in pieces]
+    if not (is_promising and _are_usable(terms)):
+        return None
+    dtype = dtype_to_spread_in(pieces, opening.ops, has_dense_piece)
+    # The other factors stay whole, since a product of two sums would cancel in any dtype.
+    others = replaced(product.factors, place)
+    return Spread(tuple(opening.variants(x, others) for x in terms), dtype) if dtype else None
+
+
+def _over_join(opening: _Opening) -> Spread | None:
+    """For a `cat` along axes that are summed."""
+    expander, product, place, term = opening.expander, opening.rest, opening.place, opening.term
+    assert isinstance(term, Joined)
+    axes, size = radix_axes(term.position), sum(piece.size for piece in term.pieces)
+    if not axes or not set(axes) <= set(product.summed) or len(term.pieces) > _MOST_TERMS:
+        return None
+    if term.position.constant != 0 or size_product(axis.size for axis in axes) != size:
+        return None
+    terms, is_promising = [], False
+    for piece in term.pieces:
+        loop = Index.over(piece.size)
+        loops = (*(Index.of(axis) for axis in product.summed if axis not in axes), loop)
+        rest = replace(product.substitute(bind([term.position], [loop + piece.start])), loops=loops)
+        element = piece.at(loop).substitute(bind([term.position], [loop + piece.start]))
+        inner = expander.expanded(Product((element,)))
+        whole = rest.times(inner, place)
+        if not _are_usable([whole]):
+            return None
+        found = len(inner.factors) == 1 and expander.opened(inner.factors[0], SUMS)
+        spread = found and _over_sum(replace(opening, product=whole, term=found[0], ops=found[1]))
+        is_promising |= bool(spread) or not _is_dense(inner, element.axes)
+        terms.append((whole, spread))
+    if not is_promising:
+        return None
+    variants = (Variants(whole, spread) if spread else opening.variants(whole) for whole, spread in terms)
+    return Spread(tuple(variants), accumulator_for(expander.dtype))  # as a matmul holds its partial sums
+
+
+def _lookup(opening: _Opening) -> Lookup | None:
+    """For a table that one tensor of indices picks from, along axes that are not summed."""
+    product, term, count = opening.rest, opening.term, opening.expander.site.count
+    assert isinstance(term, Gathered)
+    picked = [(dim, entry) for dim, entry in enumerate(term.index) if isinstance(entry, Element)]
+    if len(picked) != 1 or not product.summed:
+        return None
+    dim, rows = picked[0]
+    row = Index.over(term.value.shape[dim])
+    table = Element(term.value, replaced(term.index, dim, row), term.time)
+    if not (row.axes and rows.is_plain and table.is_plain) or set(rows.axes) & set(product.summed):
+        return None
+    if count(axes_in([row])) >= count(rows.axes):
+        return None
+    # The table stays whole, so that its unused rows can be masked.
+    inner = opening.variants(product.times(Product((table,)), opening.place), [table])
+    return Lookup(inner, table, row, rows, term.wraps_negative)
