@@ -33,6 +33,7 @@ class AnyOf:
 
 
 Condition = NotNegative | Flag | AllOf | AnyOf
+Conditions = tuple[Condition, ...]  # all of them hold
 Leaf = NotNegative | Flag
 TRUE, FALSE = AllOf(()), AnyOf(())
 _MOST_EXTREMES = 4  # each one doubles the cases
@@ -116,3 +117,14 @@ def substitute(condition: Condition, values: Mapping[Axis, Index]) -> Condition:
     assert not isinstance(condition, Flag)
     join = all_of if isinstance(condition, AllOf) else any_of
     return join(substitute(part, values) for part in condition.parts)
+
+
+def has_flags(condition: Condition) -> bool:
+    return any(isinstance(leaf, Flag) for leaf in leaves_of(condition))
+
+
+def without_flags(condition: Condition) -> Condition:
+    """A condition that follows from this one."""
+    if isinstance(condition, (AllOf, AnyOf)):
+        return (all_of if isinstance(condition, AllOf) else any_of)(map(without_flags, condition.parts))
+    return TRUE if isinstance(condition, Flag) else condition

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from fxfuse.ir.sizes import Size, never_negative, quotient, tidy
+from fxfuse.ir.sizes import Size, never_negative, probed, quotient, tidy
 
 Bounds = tuple[Size, Size]
 _MOST_ATOMS = 256
@@ -59,15 +59,20 @@ Atom = Axis | Quotient | Remainder | Extreme
 
 
 class Index:
-    """A constant plus multiples of atoms."""
+    """A constant plus multiples of atoms, as in `4 * i + j // 2 - 1`.
 
-    __slots__ = ("_atoms", "_axes", "_constant", "_terms")
+    Splitting an axis changes how an index is spelled, but not which function it is. So its hash comes from
+    the function alone, and an index in a set or a dict is still found after a split.
+    """
+
+    __slots__ = ("_atoms", "_axes", "_constant", "_origin", "_terms")
 
     def __init__(self, constant: Size = 0, terms: Mapping[Atom, Size] | None = None) -> None:
         self._constant = tidy(constant)
         self._terms = {atom: times for atom, raw in (terms or {}).items() if (times := tidy(raw)) != 0}
         self._axes = tuple(dict.fromkeys(axis for atom in self._terms for axis in _axes_of(atom)))
         self._atoms: int = sum(1 + sum(part._atoms for part in _parts_of(atom)) for atom in self._terms)
+        self._origin: int | None = None
 
     @staticmethod
     def over(size: Size) -> Index:
@@ -133,7 +138,14 @@ class Index:
         return isinstance(other, Index) and self.constant == other.constant and self.terms == other.terms
 
     def __hash__(self) -> int:
-        return hash((self.constant, frozenset(self.terms.items())))
+        return hash(self.at_origin())
+
+    def at_origin(self) -> int:
+        """Its value where every axis is 0."""
+        if self._origin is None:
+            terms = ((atom, times) for atom, times in self._terms.items() if not isinstance(atom, Axis))
+            self._origin = probed(self._constant) + sum(probed(n) * _at_origin(atom) for atom, n in terms)
+        return self._origin
 
     def __repr__(self) -> str:
         return " + ".join([*(f"{times}*{atom}" for atom, times in self.terms.items()), str(self.constant)])
@@ -310,3 +322,9 @@ def _bounds_of(atom: Atom) -> Bounds | None:
         if never_negative(sign * (far - other)):
             return (near, far) if atom.largest else (far, near)
     return None
+
+
+def _at_origin(atom: Quotient | Remainder | Extreme) -> int:
+    if isinstance(atom, Extreme):
+        return (max if atom.largest else min)(atom.first.at_origin(), atom.second.at_origin())
+    return divmod(atom.inner.at_origin(), probed(atom.divisor) or 1)[isinstance(atom, Remainder)]

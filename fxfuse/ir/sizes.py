@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import sympy
 
 Size: TypeAlias = Any  # an int, or an expanded sympy expression in positive symbols
+_PROBE = sympy.Integer(1_000_003)
 
 
 def tidy(size: Size) -> Size:
@@ -55,3 +56,9 @@ def never_negative(size: Size) -> bool:
 def _symbolic_never_negative(size: sympy.Expr) -> bool:
     shifted = {s: sympy.Dummy(integer=True, nonnegative=True) + 1 for s in size.free_symbols if s.is_positive}
     return bool(size.is_nonnegative or sympy.expand(size.xreplace(shifted)).is_nonnegative)
+
+
+@functools.lru_cache(maxsize=4096)
+def probed(size: Size) -> int:
+    """The size with one large prime for every symbol. Sizes that are always equal give the same."""
+    return size if isinstance(size, int) else int(size.xreplace(dict.fromkeys(size.free_symbols, _PROBE)))

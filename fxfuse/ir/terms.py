@@ -114,3 +114,7 @@ class Gathered:
 
 
 Term = Element | Number | Position | Pointwise | Reduce | Choice | Joined | Gathered
+
+
+def is_literal_zero(term: Term) -> bool:
+    return isinstance(term, Number) and isinstance(term.value, (int, float)) and term.value == 0

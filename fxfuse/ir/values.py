@@ -44,6 +44,10 @@ class Storage:
         place = bisect_left(self.writes, before, key=lambda write: write.time)
         return self.writes[place - 1] if place else None
 
+    def next_write(self, after: int) -> Op | None:
+        place = bisect_left(self.writes, after + 1, key=lambda write: write.time)
+        return self.writes[place] if place < len(self.writes) else None
+
 
 @dataclass(eq=False, repr=False)
 class Value:

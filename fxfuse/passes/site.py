@@ -122,23 +122,6 @@ class Site:
         now = self.flow.times[self.node].start
         return self.flow.is_unchanged(element.value, min(element.time, now), now)
 
-    def other_reader(self, value: Value) -> Op | None:
-        """An op that would keep the value alive, besides those that the reader has looked through."""
-        dead, end = self.sweep.editor.liveness.dead, self.flow.times[self.node].stop
-        pending, seen = [value.storage], {value.storage}
-        while pending:
-            storage = pending.pop()
-            for op in storage.uses():
-                is_redirected = storage is self.value.storage and op.time >= end
-                if op.node is self.node or op.node in dead or is_redirected:
-                    continue
-                if op not in self.reader.passed:
-                    return op
-                fed = {result.storage for result in (*op.results, *op.written)} - seen
-                pending += fed
-                seen |= fed
-        return None
-
     def gains(self, before: Cost, after: Cost) -> bool:
         budget = self.options.memory_budget
         meets_budget = budget is not None and after.scratch_bytes <= budget < before.scratch_bytes

@@ -39,6 +39,19 @@ def test_conditions_keep_their_truth(count, is_symbolic):
             assert (space.truth(condition, length) == truth(length)).all(), condition
 
 
+@fixed_or_symbolic
+def test_an_index_is_found_in_a_set_after_its_axes_are_split(count, is_symbolic):
+    respelled = 0
+    for space in spaces(count, is_symbolic):
+        index, _ = space.expression(3)
+        known, terms = {index}, dict(index.terms)
+        for axis in space.axes:
+            Index.of(axis).divmod(2)
+        respelled += list(terms) != list(index.terms)
+        assert index in known and Index(index.constant, index.terms) in known
+    assert respelled > count / 10
+
+
 def test_substituting_an_axis_by_its_mirror_flips_the_values():
     for space in spaces(500, is_symbolic=False):
         index, values = space.expression(3)

@@ -92,13 +92,13 @@ def _weights(logits, top, rest):
 @triton.jit
 def start_query_gradient(saved, head, line, rows, VALUE_DEPTH: tl.constexpr, SPLIT: tl.constexpr):
     """What `logit_gradients` needs of its queries. It leaves `grad . out` for the keys' kernel."""
-    grad, out, log_sum, delta = saved
+    grad, out, log_sum, deltas = saved
     grad_tile = tiles.load(grad, head, rows, VALUE_DEPTH)
     out_tile = tiles.load(out, head, rows, VALUE_DEPTH)
     delta = tl.zeros(rows[0].shape, tl.float32)
     for piece in tl.static_range(len(grad_tile)):
         delta += tl.sum(grad_tile[piece].to(tl.float32) * out_tile[piece].to(tl.float32), 1)
-    tl.store(delta + line + rows[0], delta, rows[1])
+    tl.store(deltas + line + rows[0], delta, rows[1])
     return grad_tile, _load_log_sum(log_sum, line, rows, SPLIT), delta
 
 
@@ -124,11 +124,11 @@ def key_gradient_step(
     PRECISION: tl.constexpr,
 ):
     """Adds the share of some queries to the gradients of k and v. These logits are keys by queries."""
-    grad, _, log_sum, delta = saved
+    grad, _, log_sum, deltas = saved
     grad_tile = tiles.load(grad, head, rows, VALUE_DEPTH)
     top, rest = _load_log_sum(log_sum, line, rows, SPLIT)
     weights = _weights(logits, top[None, :], rest[None, :])
     sum_v = tiles.plus_weighted(sums[1], weights, grad_tile, PRECISION)
-    delta = tl.load(delta + line + rows[0], rows[1], other=0)
+    delta = tl.load(deltas + line + rows[0], rows[1], other=0)
     grad_logits = weights * (tiles.all_products(values, grad_tile, PRECISION) - delta[None, :])
     return tiles.plus_weighted(sums[0], grad_logits, query_tile, PRECISION), sum_v

@@ -8,7 +8,15 @@ from typing import Any
 
 import torch
 
-from fxfuse.ir.conditions import AllOf, AnyOf, Condition, Flag, all_of, in_range, is_zero, negation
+from fxfuse.ir.conditions import (
+    Condition,
+    Conditions,
+    all_of,
+    has_flags,
+    in_range,
+    is_zero,
+    negation,
+)
 from fxfuse.ir.index import Index
 from fxfuse.ir.terms import Choice, Element, Gathered, Joined, Pointwise, Position, Term
 from fxfuse.passes.lift.integers import condition_of, deciding, opened, position_of
@@ -16,16 +24,9 @@ from fxfuse.passes.lift.memo import remembered
 from fxfuse.passes.lift.reader import Reader
 from fxfuse.passes.prove.prover import never
 
-Conditions = tuple[Condition, ...]
 Branches = list[tuple[Conditions, Term]]
 _DEPTH = 8
 _MOST_CASES = 4096
-
-
-def has_flags(condition: Condition) -> bool:
-    if isinstance(condition, (AllOf, AnyOf)):
-        return any(map(has_flags, condition.parts))
-    return isinstance(condition, Flag)
 
 
 def branches_of(reader: Reader, term: Term) -> Branches | None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from fxfuse.ir.conditions import FALSE, negation
+from fxfuse.ir.conditions import FALSE, Conditions, has_flags, negation
 from fxfuse.ir.terms import Element, Gathered, Number, Pointwise, Term
-from fxfuse.passes.algebra.branches import Branches, Conditions, branches_of, gathered, has_flags, mask_of
+from fxfuse.passes.algebra.branches import Branches, branches_of, gathered, mask_of
+from fxfuse.passes.algebra.sources import is_boolean
 from fxfuse.passes.algebra.steps import Steps, as_step, call_of, folded, revives_nan
 from fxfuse.passes.lift.integers import constant_of
 from fxfuse.passes.lift.reader import Reader, producer
-from fxfuse.passes.rules.band.candidates import is_boolean
 
 _MOST_STEPS = 6
 _VISITS_PER_OP = 32  # branches that meet again would otherwise multiply without end

@@ -81,7 +81,7 @@ def moved_poles(site: Site, products: Iterable[Product], ops: Collection[Op]) ->
 
 def may_be_zero(value: Value, time: int) -> bool:
     """False for `x.clamp(min=1)`, `x.abs() + 1e-6` and the like."""
-    *_, (made, op) = values_behind(value, time, lambda _, op: _keeps_zeros(op) and len(op.reads) == 1)
+    *_, (made, op) = values_behind([value], time, lambda _, op: _keeps_zeros(op) and len(op.reads) == 1)
     if op is None or op.result is not made or len(op.reads) != 1 or value.dtype.is_complex:
         return True
     if op.name in ("clamp", "clip", "clamp_min") and op.args.get("max") is None:
@@ -126,14 +126,14 @@ def _never_negative(value: Value, time: int) -> bool:
         keeps_the_sign = op.name in _KEEP_THE_SIGN and all(_is_number(x) and x >= 0 for x in numbers)
         return not is_known(value, op) and (is_move(op) or keeps_the_sign)
 
-    return all(is_known(x, op) or (op and passes(x, op)) for x, op in values_behind(value, time, passes))
+    return all(is_known(x, op) or (op and passes(x, op)) for x, op in values_behind([value], time, passes))
 
 
 def _may_be_infinite(value: Value, time: int) -> bool:
     def passes(_: Value, op: Op) -> bool:
         return is_move(op) or (op.name == "mul" and len(op.reads) == 1)
 
-    *_, (_, op) = values_behind(value, time, passes)
+    *_, (_, op) = values_behind([value], time, passes)
     if op is None or len(op.reads) != 1:
         return False
     if not op.name:  # under autocast, `1 / count` is not looked into

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from fxfuse.ir.values import Op, Value
+from fxfuse.passes.algebra.readers import readers_of
 from fxfuse.passes.lift.pointwise import CASTS, SCALINGS, SUMS
 from fxfuse.passes.lift.products import MATMULS, REDUCTIONS
 from fxfuse.passes.lift.reader import producer, values_behind
@@ -41,26 +42,16 @@ def source_of_value(site: Site, value: Value, time: int, reader: Op | None) -> S
     other = None
     while (op := producer(value, time)) is not None:
         if not value.is_view:
-            other = other or _other_reader(site, value, op, reader)
+            readers = readers_of(site, value.storage, op.time)
+            if reader in readers:  # once only, since in `x * x` one use would keep x for the other
+                readers.remove(reader)
+            other = other or next(iter(readers), None)
             time, reader = op.time, op
         if not is_move(op):
             break
         moves.append(op)
         value = op.first
     return Source(op, tuple(moves), other)
-
-
-def _other_reader(site: Site, value: Value, writer: Op, reader: Op | None) -> Op | None:
-    """Of what `writer` left in the value's memory. A second use by the same reader counts."""
-    until = next(
-        (write.time for write in value.storage.writes if write.time > writer.time), len(site.flow.ops)
-    )
-    if reader is None:  # later readers get the new value
-        until = site.flow.times[site.node].stop - 1
-    uses = [op for op in value.storage.uses() if writer.time < op.time <= until]
-    if reader in uses:
-        uses.remove(reader)
-    return uses[0] if uses else None
 
 
 def sources_of(site: Site, op: Op) -> list[Source]:
@@ -96,4 +87,9 @@ def _made_from(dtype: torch.dtype, value: Value, time: int) -> bool:
     def passes(value: Value, op: Op) -> bool:
         return not is_narrow(value) and (is_move(op) or op.name in (*TOTALS, *SCALINGS, *SUMS))
 
-    return all(is_narrow(x) or (op and passes(x, op)) for x, op in values_behind(value, time, passes))
+    return all(is_narrow(x) or (op and passes(x, op)) for x, op in values_behind([value], time, passes))
+
+
+def is_boolean(value: Value, time: int) -> bool:
+    """Whether it is a boolean tensor, perhaps moved and cast."""
+    return any(x.dtype == torch.bool for x, _ in values_behind([value], time, lambda _, op: is_move(op)))

@@ -47,6 +47,7 @@ class Editor:
         self.flow, self.liveness = flow, Liveness(flow, recordings)
         self.has_edited = False
         self.copies: list[Node] = []  # of values that the graph writes later
+        self.read_by_new_code: set[Storage] = set()  # the flow knows only the old code's reads
         self._recordings, self._symbols, self._saved = recordings, symbols, saved
         self._read: dict[Value, Node] = {}  # what the latest new code reads with no copy
         self._graph, self._for_inductor = recordings.module.graph, for_inductor
@@ -190,6 +191,7 @@ class Editor:
         ]
 
     def _tensor(self, tracer: Tracer, reader: Node, value: Value, time: int | None) -> Tensor:
+        self.read_by_new_code.add(value.storage)
         if time is None:
             assert value.node is not None
             return tracer.bind(value.fake, value.node)

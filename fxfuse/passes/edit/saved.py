@@ -45,7 +45,7 @@ class Saved:
         if storage_key(whole) in self._by_eager or isinstance(whole, Parameter):
             return False
         # Inductor saves what a mask or an index was made from.
-        sources = values_behind(value, time, lambda x, _: for_inductor and not x.is_inexact)
+        sources = values_behind([value], time, lambda x, _: for_inductor and not x.is_inexact)
         return any(source.storage.exposed_at is not None for source, _ in sources)
 
     def _count(self, fake: Tensor) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from fxfuse.internals.fakes import known_scalar
@@ -26,17 +26,23 @@ def producer(value: Value, time: int) -> Op | None:
 
 
 def values_behind(
-    value: Value, time: int, passes: Callable[[Value, Op], bool]
+    values: Iterable[Value],
+    time: int,
+    passes: Callable[[Value, Op], bool],
+    reads: Callable[[Op], Iterable[Value]] = lambda op: op.reads,
 ) -> Iterator[tuple[Value, Op | None]]:
-    """The value and what it is made from through the ops that pass, nearest first, with their producers."""
-    pending, seen = deque([(value, time)]), set()
+    """The values and what they are made from through the ops that pass, nearest first, with their producers.
+
+    It goes by the ops alone, which is cheap, unlike lifting.
+    """
+    pending, seen = deque((value, time) for value in values), set()
     while pending:
         value, time = pending.popleft()
         if (value, op := producer(value, time)) not in seen:
             seen.add((value, op))
             yield value, op
             if op and passes(value, op):
-                pending += [(read, time if value.is_view else op.time) for read in op.reads]
+                pending += [(read, time if value.is_view else op.time) for read in reads(op)]
 
 
 def whole(value: Value, time: int) -> Element:

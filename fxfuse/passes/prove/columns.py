@@ -8,9 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fxfuse.ir.conditions import AllOf, AnyOf, Condition, NotNegative, substitute
+from fxfuse.ir.conditions import AllOf, AnyOf, Condition, Conditions, NotNegative, substitute
 from fxfuse.ir.index import Axis, Index
-from fxfuse.passes.algebra.branches import Conditions
 from fxfuse.passes.prove.facts import Facts
 from fxfuse.passes.prove.sample import Sample, every_point
 

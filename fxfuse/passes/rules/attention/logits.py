@@ -17,6 +17,7 @@ from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Reduce, Term
 from fxfuse.ir.values import Op, Value
 from fxfuse.passes.algebra.product import Product, product_of
 from fxfuse.passes.algebra.sources import holds, rounds_on_purpose
+from fxfuse.passes.algebra.sums import is_addition, summands_of
 from fxfuse.passes.lift.masks import Masks, chosen, merged, rounded
 from fxfuse.passes.lift.pointwise import CASTS
 from fxfuse.passes.lift.reader import producer
@@ -144,7 +145,7 @@ class LogitReader:
             return self._choice(term, op)
         if not isinstance(term, Pointwise) or not term.dtype.is_floating_point:
             return None
-        found = self._sum(term, op) if term.name in ("add", "sub") else self._scaling(term, op)
+        found = self._sum(term, op) if is_addition(term) else self._scaling(term, op)
         return found and found.to(term.dtype)
 
     def _choice(self, term: Choice, op: Op) -> Logits | None:
@@ -157,9 +158,10 @@ class LogitReader:
         return None
 
     def _sum(self, term: Pointwise, op: Op) -> Logits | None:
-        first, second = (self._term(operand, op) for operand in term.operands)
-        if second and term.name == "sub":
-            second = second.times(Product(scale=-1))
+        """One op at a time, since each rounds the mask's values to its dtype."""
+        first, second = (
+            (found := self._term(x.term, op)) and found.times(x.scale) for x in summands_of(term)
+        )
         return first.plus(second) if first and second else None
 
     def _scaling(self, term: Pointwise, op: Op) -> Logits | None:

@@ -8,14 +8,17 @@ from functools import reduce
 import torch
 
 from fxfuse.ir.index import axes_in
-from fxfuse.ir.terms import Element, Pointwise
+from fxfuse.ir.terms import Element, Term
 from fxfuse.ir.values import Op
 from fxfuse.kernels.dtypes import DTYPES
 from fxfuse.kernels.rel_pos.design import bias_implementation
 from fxfuse.kernels.rel_pos.op import rel_pos_bias
 from fxfuse.passes.algebra.as_written import cost_as_written, fuses_onward
 from fxfuse.passes.algebra.expander import Expander
+from fxfuse.passes.algebra.product import Product
+from fxfuse.passes.algebra.readers import readers_of
 from fxfuse.passes.algebra.sources import holds, sources_of
+from fxfuse.passes.algebra.sums import Summand, summands_of
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.edit.layout import is_dense
@@ -84,23 +87,24 @@ def _may_be_biased(site: Site) -> bool:
 
 def _addends(expander: Expander, root: Element) -> tuple[list[Element], list[Op]]:
     """Opens each sum that varies with both of the last two axes, and that nothing else reads."""
-    addends, ops, pending = list[Element](), list[Op](), [root]
-    while pending:
-        element = pending.pop()
-        is_whole = set(root.axes[-2:]) <= set(element.axes) and len(addends) + len(pending) < _MOST_TERMS
-        found = expander.opened(element, ("add",)) if is_whole else None
-        operands = found[0].operands if found and isinstance(found[0], Pointwise) else ()
-        parts = [operand for operand in operands if isinstance(operand, Element)]
-        if found and len(parts) == 2:
-            pending += parts
-            ops += found[1]
-            if len(addends) + len(pending) > 2 and _grid(
-                expander.site, root, _terms(root, addends + pending)
-            ):
-                break  # what is left is the scores, whatever they are a sum of
-        else:
-            addends.append(element)
-    return addends + pending, ops
+
+    def sum_behind(term: Term) -> Summand | None:
+        is_whole = isinstance(term, Element) and set(root.axes[-2:]) <= set(term.axes)
+        found = expander.opened(term, ("add",)) if isinstance(term, Element) and is_whole else None
+        adds_tensors = found and len(_elements(summands_of(found[0]))) == 2
+        return Summand(found[0], Product(ops=found[1])) if found and adds_tensors else None
+
+    def has_both_terms(found: list[Summand]) -> bool:
+        """What is left is then the scores, whatever they are a sum of."""
+        is_grid = len(found) > 2 and _grid(expander.site, root, _terms(root, _elements(found)))
+        return bool(is_grid) or len(found) > _MOST_TERMS
+
+    summands = summands_of(root, sum_behind, has_both_terms)
+    return _elements(summands), list({op for summand in summands for op in summand.scale.ops})
+
+
+def _elements(summands: list[Summand]) -> list[Element]:
+    return [summand.term for summand in summands if isinstance(summand.term, Element)]
 
 
 def _terms(root: Element, addends: list[Element]) -> list[Element]:
@@ -126,7 +130,8 @@ def _may_overwrite(site: Site, scores: Element, ops: list[Op]) -> bool:
         may_be_saved and (made_with_grad or site.mode.grad)
     ):
         return False
-    readers = [op for op in storage.uses() if op not in storage.writes or op.time >= scores.time]
+    write = storage.last_write(scores.time)
+    readers = readers_of(site, storage, write.time if write else -1)
     return len(readers) == 1 and readers[0] in ops and site.is_current(scores)
 
 

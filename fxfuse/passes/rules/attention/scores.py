@@ -13,6 +13,7 @@ from fxfuse.kernels.dtypes import DTYPES
 from fxfuse.passes.algebra.expander import Expander
 from fxfuse.passes.algebra.poles import may_be_zero
 from fxfuse.passes.algebra.product import Product, product_of
+from fxfuse.passes.algebra.readers import other_reader
 from fxfuse.passes.lift.pointwise import SCALINGS
 from fxfuse.passes.lift.reader import producer
 from fxfuse.passes.rules.attention.endings import Attention
@@ -102,18 +103,11 @@ def _before_scaling(site: Site, element: Element, dtype: torch.dtype) -> Product
 def reader_of_scores(site: Site, attention: Attention, scores: Scores) -> Op | None:
     """An op that would keep the scores alive, or any tensor on their way to the softmax."""
     own = {*scores.ops, *attention.logits.ops}
-    return _other_reader(site, own, {attention.op}) if not attention.is_sdpa else None
+    return other_reader(site, own, {attention.op}) if not attention.is_sdpa else None
 
 
 def reader_of_weights(site: Site, attention: Attention) -> Op | None:
     """Besides the product with the values."""
     if attention.weights is None:
         return None
-    return _other_reader(site, {attention.op, *attention.after[:-1]}, {attention.after[-1]})
-
-
-def _other_reader(site: Site, ops: set[Op], last: set[Op]) -> Op | None:
-    storages = {op.result.storage for op in ops if not op.is_view and op.result.op in ops}
-    readers = (reader for storage in storages for reader in storage.uses() if reader not in ops | last)
-    live = (reader for reader in readers if reader.node not in site.sweep.editor.liveness.dead)
-    return min(live, key=lambda op: op.time, default=None)
+    return other_reader(site, {attention.op, *attention.after[:-1]}, {attention.after[-1]})

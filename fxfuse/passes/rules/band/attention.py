@@ -10,6 +10,7 @@ from fxfuse.kernels.attention.design import head_obstacle
 from fxfuse.kernels.window_attention.design import implementation
 from fxfuse.kernels.window_attention.op import window_attention
 from fxfuse.passes.algebra.paths import paths_of
+from fxfuse.passes.algebra.readers import keepers_of
 from fxfuse.passes.algebra.sources import holds
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
@@ -106,7 +107,7 @@ def _before_softmax(site: Site, weights: Element) -> tuple[Op, Element] | None:
 def _require_exact(
     site: Site, softmax: Op, logits: Logits, offsets: range, queries: Size, keys: Size
 ) -> None:
-    if reader := site.other_reader(logits.op.result):
+    if reader := keepers_of(site, {*site.reader.passed, logits.op}, site.ops)[logits.op]:
         raise Decline(
             f"{describe(reader)} also reads the scores or the weights, so the band ops stay", softmax
         )

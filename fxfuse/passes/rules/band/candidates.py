@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
-
-import torch
+from collections import Counter
+from collections.abc import Callable
 
 from fxfuse.ir.values import Op, Storage, Value
-from fxfuse.passes.algebra.sources import MOVES, TOTALS
+from fxfuse.passes.algebra.sources import MOVES, TOTALS, is_boolean
 from fxfuse.passes.algebra.steps import is_pointwise
 from fxfuse.passes.lift.assembly import GATHERS, JOINS
 from fxfuse.passes.lift.pointwise import CASTS
-from fxfuse.passes.lift.reader import producer
+from fxfuse.passes.lift.reader import producer, values_behind
 from fxfuse.passes.lift.views import DIAGONALS
 
 PADS = frozenset(("pad", "constant_pad_nd"))
@@ -22,26 +20,32 @@ _ASSEMBLIES = frozenset((*JOINS, *GATHERS, "copy"))
 _WINDOWS = _STRIDED | _ASSEMBLIES | {"im2col"}
 _CARRIERS = _WINDOWS | _CHOICES | PADS | MOVES | {*CASTS, "roll", "flip", "fill", "zero"}
 _PRODUCTS = frozenset(("mul", "multiply"))
-_MOST_OPS = 48
+_MOST_OPS = 32  # besides views
 
 
-def _behind(start: Iterable[Op | None], passes: Callable[[Op], bool]) -> Iterator[Op]:
-    """The nearest ops first."""
-    pending = deque(start)
-    seen: set[Op] = set()
-    while pending and len(seen) < _MOST_OPS:
-        op = pending.popleft()
-        if op is not None and op not in seen:
-            seen.add(op)
-            yield op
-            if passes(op):
-                pending += _feeding(op)
+def _below(op: Op, passes: Callable[[Op], bool]) -> list[Op]:
+    """The nearest ops that lead to its floating-point operands, through those that pass."""
+    return _nearest(_floats(op), op.time, passes)
 
 
-def _feeding(op: Op) -> list[Op | None]:
-    sources = [value for value in op.reads if value.dtype.is_floating_point][:4]
-    writes = [value.storage.writes[-1] for value in sources if value.storage.writes]
-    return [*(producer(value, op.time) for value in sources), *writes]
+def _nearest(values: list[Value], time: int, passes: Callable[[Op], bool]) -> list[Op]:
+    found, computing = list[Op](), 0
+    for _, op in values_behind(values, time, lambda _, op: passes(op), _floats):
+        if op:
+            found.append(op)
+            computing += not op.is_view
+        if computing == _MOST_OPS:
+            break
+    return list(dict.fromkeys(found))
+
+
+def _from(op: Op, passes: Callable[[Op], bool]) -> list[Op]:
+    return [op, *_below(op, passes)] if passes(op) else [op]
+
+
+def _floats(op: Op) -> list[Value]:
+    """A few serve, since the pieces of a long `cat` are all made alike."""
+    return [value for value in op.reads if value.dtype.is_floating_point][:4]
 
 
 def _carries(op: Op) -> bool:
@@ -50,27 +54,17 @@ def _carries(op: Op) -> bool:
     return is_pointwise(op) and sum(set(value.shape) - {1} != set() for value in op.reads) == 1
 
 
-def is_boolean(value: Value, time: int) -> bool:
-    """Whether it is a boolean tensor, perhaps moved and cast."""
-    while value.dtype != torch.bool:
-        op = producer(value, time)
-        if op is None or op.written or not (op.name in MOVES or op.name in CASTS):
-            return False
-        value, time = op.first, op.time
-    return True
-
-
 def reads_windows(total: Op) -> bool:
-    return any(op.name in _WINDOWS for op in _behind(_feeding(total), _carries))
+    return any(op.name in _WINDOWS for op in _below(total, _carries))
 
 
 def reads_masked(total: Op) -> bool:
-    ops = _behind(_feeding(total), lambda op: _carries(op) or _combines_masks(op))
+    ops = _below(total, lambda op: _carries(op) or _combines_masks(op))
     return any(op.name in _CHOICES | PADS or any(is_boolean(x, op.time) for x in op.reads) for op in ops)
 
 
 def _combines_masks(op: Op) -> bool:
-    return op.name in ("add", "sub") and any(x and x.name in _CHOICES for x in _feeding(op))
+    return op.name in ("add", "sub") and any(x.name in _CHOICES for x in _below(op, lambda _: False))
 
 
 def picks_from_totals(last: Op) -> bool:
@@ -78,10 +72,10 @@ def picks_from_totals(last: Op) -> bool:
     is_masking = last.name in _PRODUCTS and any(is_boolean(value, last.time) for value in last.reads)
     if not (last.name in _CARRIERS or is_masking) or last.name in CASTS:
         return False
-    ops = list(_behind([last], _carries))
+    ops = _from(last, _carries)
     names = {op.name for op in ops}
     if last.name in MOVES:  # a view of what is assembled already would only hide the assembly's own site
-        moves = [op.name for op in _behind([last], lambda op: op.name in MOVES and op.name not in _STRIDED)]
+        moves = [op.name for op in _from(last, lambda op: op.name in MOVES and op.name not in _STRIDED)]
         return bool(names & TOTALS) and (moves[-1] in _STRIDED or moves[-1] in PADS)
     return bool(names & TOTALS) and (
         bool(names & _WINDOWS) or any(reads_windows(op) for op in ops if op.name in TOTALS)
@@ -90,7 +84,7 @@ def picks_from_totals(last: Op) -> bool:
 
 def mixes_a_total(gather: Op) -> bool:
     """Whether it picks from a pointwise function of a sum of products."""
-    ops = _behind(_feeding(gather), lambda op: op.name in MOVES or op.name in _CHOICES or is_pointwise(op))
+    ops = _below(gather, lambda op: op.name in MOVES or op.name in _CHOICES or is_pointwise(op))
     return any(op.name in TOTALS for op in ops)
 
 
@@ -98,7 +92,7 @@ def adds_up_products(last: Op) -> bool:
     """Whether it ends a sum in which several products read the same two tensors."""
     if last.name not in ("add", "copy"):
         return False
-    ops = _behind([last], lambda op: op.name == "add" or op.name in _CARRIERS or _scales(op))
+    ops = _from(last, lambda op: op.name == "add" or op.name in _CARRIERS or _scales(op))
     products = [op for op in ops if op.name in _PRODUCTS and len(op.reads) == 2]
     pairs = Counter(frozenset(_origin(value, op.time) for value in op.reads) for op in products)
     return max(pairs.values(), default=0) > 1
@@ -119,5 +113,5 @@ def _origin(value: Value, time: int) -> Storage:
 
 def is_scaled_product(value: Value, time: int) -> bool:
     """Whether it comes straight from a product of two tensors that the call is given or computes."""
-    ops = _behind([producer(value, time)], lambda op: op.name in MOVES or _scales(op))
+    ops = _nearest([value], time, lambda op: op.name in MOVES or _scales(op))
     return any(op.name in TOTALS and op.name != "linear" for op in ops)

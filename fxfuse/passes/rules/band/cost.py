@@ -7,6 +7,7 @@ from dataclasses import replace
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
 from fxfuse.passes.algebra.as_written import cost_as_written
+from fxfuse.passes.algebra.readers import keepers_of
 from fxfuse.passes.lift.products import MATMULS
 from fxfuse.passes.rules.band.match import BandProduct, Code
 from fxfuse.passes.site import Decline, Proposal, Site, describe
@@ -17,7 +18,8 @@ _SHORT_LOOP = 32  # a longer one is always rewritten, since Inductor is slow to 
 
 
 def proposal_for(site: Site, root: Element, code: Code) -> Proposal:
-    keepers, last = _keepers(site, code), code.matches[-1]
+    needed = {value.storage for value in code.values} - {site.value.storage}
+    keepers, last = keepers_of(site, site.reader.passed, code.sharers, needed), code.matches[-1]
     totals = [op for match in code.matches for op in match.reading.totals]
     for total in totals:
         if keeper := keepers[total]:
@@ -37,20 +39,6 @@ def proposal_for(site: Site, root: Element, code: Code) -> Proposal:
     return Proposal(
         root, lambda emit: code.build(emit).to(root.dtype), summary, last.design().name, before, after, line
     )
-
-
-def _keepers(site: Site, code: Code) -> dict[Op, Op | None]:
-    """For each op that was looked through, a reader that keeps it alive."""
-    dead, end = site.sweep.editor.liveness.dead, site.flow.times[site.node].stop
-    kept = {value.storage for value in code.values} - {site.value.storage}
-    keepers: dict[Op, Op | None] = dict.fromkeys(code.sharers)
-    for op in sorted(site.reader.passed, key=lambda op: -op.time):
-        storage = op.result.storage
-        until = end if storage is site.value.storage else len(site.flow.ops)
-        uses = () if op.is_view else storage.uses()
-        later = (keepers.get(use, use) for use in uses if op.time < use.time < until and use.node not in dead)
-        keepers[op] = site.ops[-1] if storage in kept else next(filter(None, later), None)
-    return {op: keepers[op] for op in site.reader.passed}
 
 
 def _gradients(site: Site, match: BandProduct) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fxfuse.ir.conditions import TRUE, in_range, negation
+from fxfuse.ir.conditions import TRUE, in_range, negation, without_flags
 from fxfuse.ir.index import Index, axes_in, bind
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element, Gathered
@@ -16,14 +16,7 @@ from fxfuse.passes.rules.band.keys import Keys
 from fxfuse.passes.rules.band.match import BandProduct, Code, Matcher, code_of, leaves
 from fxfuse.passes.rules.band.operands import row_operand
 from fxfuse.passes.rules.band.reading import Case, Reading
-from fxfuse.passes.rules.band.support import (
-    axes_of,
-    diagonals_of,
-    flat,
-    has_flag_over,
-    support_of,
-    without_flags,
-)
+from fxfuse.passes.rules.band.support import axes_of, diagonals_of, flat, has_flag_over, support_of
 from fxfuse.passes.rules.band.weights import Weights
 
 

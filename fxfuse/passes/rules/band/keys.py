@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from fxfuse.ir.conditions import in_range
+from fxfuse.ir.conditions import Conditions, in_range
 from fxfuse.ir.index import Axis, Index, axes_in, extreme, radix_axes
 from fxfuse.ir.sizes import Size, product, tidy
 from fxfuse.ir.terms import Element
 from fxfuse.kernels.band.arguments import EDGES
-from fxfuse.passes.algebra.branches import Conditions
 from fxfuse.passes.algebra.steps import folded
 from fxfuse.passes.lift.request import replaced
 from fxfuse.passes.prove.columns import Columns

@@ -9,12 +9,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from fxfuse.internals.symbols import size_of
-from fxfuse.ir.conditions import Flag, all_of, conjuncts, in_range, negation
+from fxfuse.ir.conditions import Flag, all_of, conjuncts, has_flags, in_range, negation
 from fxfuse.ir.index import Axis, Index
 from fxfuse.ir.sizes import Size
 from fxfuse.ir.terms import Choice, Element
 from fxfuse.ir.values import Op
-from fxfuse.passes.algebra.branches import has_flags
 from fxfuse.passes.algebra.paths import Path, paths_of
 from fxfuse.passes.algebra.sources import holds
 from fxfuse.passes.algebra.steps import folded

@@ -7,11 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fxfuse.ir.conditions import is_zero, negation
+from fxfuse.ir.conditions import Conditions, is_zero, negation
 from fxfuse.ir.index import Axis, Index
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Value
-from fxfuse.passes.algebra.branches import Conditions
 from fxfuse.passes.algebra.steps import Steps
 from fxfuse.passes.prove.facts import Facts
 from fxfuse.passes.prove.prover import never

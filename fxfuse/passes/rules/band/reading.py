@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from fxfuse.ir.conditions import Conditions
 from fxfuse.ir.index import Axis, Index, axes_in, bind
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element, Gathered, Pointwise, Reduce, Term
 from fxfuse.ir.values import Op
-from fxfuse.passes.algebra.branches import Conditions
 from fxfuse.passes.algebra.paths import Path, paths_of
 from fxfuse.passes.algebra.sources import holds
 from fxfuse.passes.algebra.steps import Steps, cast_to, folded

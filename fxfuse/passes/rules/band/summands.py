@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TypeGuard
 
 import torch
 
-from fxfuse.ir.conditions import all_of, is_zero, negation
+from fxfuse.ir.conditions import Conditions, all_of, is_zero, negation
 from fxfuse.ir.index import Index
-from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Reduce, Term
-from fxfuse.passes.algebra.branches import Conditions
+from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Reduce, Term, is_literal_zero
+from fxfuse.ir.values import Op
+from fxfuse.passes.algebra.sums import Summand, summands_of
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.edit.tables import combined
@@ -18,12 +20,10 @@ from fxfuse.passes.lift.reader import Reader, producer
 from fxfuse.passes.rules.band.match import Code, Matcher
 from fxfuse.passes.rules.band.reading import Reading
 
-Summands = list[tuple[Conditions, Element]]
-
 
 def summed_apply(matcher: Matcher, root: Element) -> Code | None:
     reader = matcher.site.reader
-    summands = _summands(reader, root) or []
+    summands = _summands(reader, root)
     start = summands.pop(0)[1] if summands and _is_a_start(reader, *summands[0]) else None
     reading = _read(reader, root, summands) if len(summands) > 1 else None
     code = matcher.match(reading, root, is_apply=True) if reading else None
@@ -42,7 +42,7 @@ def _is_a_start(reader: Reader, conditions: Conditions, summand: Element) -> boo
     return not conditions and summand.is_plain and not is_product
 
 
-def _read(reader: Reader, root: Element, summands: Summands) -> Reading | None:
+def _read(reader: Reader, root: Element, summands: list[tuple[Conditions, Element]]) -> Reading | None:
     reading = Reading(reader, loops=(Index.over(len(summands)),))
     for place, (conditions, summand) in enumerate(summands):
         here = is_zero(reading.loops[0] - place)
@@ -53,50 +53,55 @@ def _read(reader: Reader, root: Element, summands: Summands) -> Reading | None:
     return reading
 
 
-def _summands(reader: Reader, root: Element) -> Summands | None:
-    """In the order in which the code adds them."""
-    pending: Summands = [((), root)]
-    found: Summands = []
-    opened = set()
-    while pending:
-        conditions, element = pending.pop()
-        earliest = reader.follow(element)
-        term = reader.define(earliest)
-        parts = _parts(reader, term)
-        if parts and earliest.dtype == root.dtype:
-            if (op := producer(earliest.value, earliest.time)) in opened:
-                return None  # such sums can double at each step
-            opened.add(op)
-            pending += [(conditions + own, part) for own, part in reversed(parts)]
-        elif not (isinstance(term, Pointwise) and term.name == "cast" and constant_of(reader, term) == 0):
-            found.append((conditions, element))
-    return found
+def _summands(reader: Reader, root: Element) -> list[tuple[Conditions, Element]]:
+    """Without zeros. Empty if one sum is met twice, since such sums can double at each step."""
+    met: set[Op | None] = set()
+    is_met_twice = False
+
+    def sum_behind(term: Term) -> Summand | None:
+        nonlocal is_met_twice
+        if isinstance(term, Choice) and not isinstance(term.condition, Element):
+            return Summand(term.then, conditions=(term.condition,))
+        earliest = reader.follow(term) if isinstance(term, Element) else None
+        if earliest is None or earliest.dtype != root.dtype or is_met_twice:
+            return None
+        if (addition := _as_addition(reader, reader.define(earliest))) is None:
+            return None
+        op = producer(earliest.value, earliest.time)
+        is_met_twice = op in met
+        met.add(op)
+        return Summand(addition)
+
+    found = [(x.conditions, x.term) for x in summands_of(root, sum_behind) if isinstance(x.term, Element)]
+    return [] if is_met_twice else [pair for pair in found if not _is_zeros(reader, pair[1])]
 
 
-def _parts(reader: Reader, term: Term | None) -> Summands | None:
-    """Of an addition, or of an addition into a slice."""
+def _as_addition(reader: Reader, term: Term | None) -> Pointwise | None:
+    """`out[a:b] += x` is `out` plus a term that is zero outside the slice."""
     if not isinstance(term, Choice):
-        return [((), part) for part in _addends(term)]
+        return term if _adds_tensors(term) else None
     inside, written, before = term.condition, term.then, term.otherwise
-    if isinstance(inside, Element) or not isinstance(before, Element):
+    added = reader.define(reader.follow(written)) if isinstance(written, Element) else written
+    if isinstance(inside, Element) or not isinstance(before, Element) or not _adds_tensors(added):
         return None
-    parts = _addends(reader.define(reader.follow(written)) if isinstance(written, Element) else written)
-    for old, new in (parts, parts[::-1]) if len(parts) == 2 else ():
-        if _is_same(reader, old, before):
-            return [((), before), ((inside,), new)]
+    for old, new in (added.operands, added.operands[::-1]):
+        if isinstance(old, Element) and isinstance(new, Element) and _is_same(reader, old, before):
+            return replace(added, operands=(before, Choice(inside, new, Number(0))))
     return None
 
 
-def _addends(term: Term | None) -> list[Element]:
-    if not (isinstance(term, Pointwise) and term.name == "add"):
-        return []
-    parts = [
-        x
-        for x in term.operands
-        if not (isinstance(x, Number) and type(x.value) in (int, float) and x.value == 0)
-    ]
-    elements = [part for part in parts if isinstance(part, Element)]
-    return elements if len(elements) == len(parts) else []
+def _adds_tensors(term: Term | None) -> TypeGuard[Pointwise]:
+    """Or a tensor to 0, as Python's `sum` does first."""
+    return (
+        isinstance(term, Pointwise)
+        and term.name == "add"
+        and all(isinstance(x, Element) or is_literal_zero(x) for x in term.operands)
+    )
+
+
+def _is_zeros(reader: Reader, element: Element) -> bool:
+    term = reader.define(reader.follow(element))
+    return isinstance(term, Pointwise) and term.name == "cast" and constant_of(reader, term) == 0
 
 
 def _is_same(reader: Reader, element: Element, base: Element) -> bool:

@@ -108,13 +108,6 @@ def _sum(first: Any, second: Any, subtracts: bool) -> Any:
     return 0 if subtracts and first == second else object()
 
 
-def without_flags(condition: Condition) -> Condition:
-    """A condition that follows from this one."""
-    if isinstance(condition, (AllOf, AnyOf)):
-        return (all_of if isinstance(condition, AllOf) else any_of)(map(without_flags, condition.parts))
-    return TRUE if isinstance(condition, Flag) else condition
-
-
 def axes_of(condition: Condition) -> set[Axis]:
     if isinstance(condition, (AllOf, AnyOf)):
         return set().union(*map(axes_of, condition.parts))

@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 
-from fxfuse.ir.conditions import TRUE, Condition, negation
+from fxfuse.ir.conditions import TRUE, Condition, has_flags, negation
 from fxfuse.ir.terms import Choice, Element, Number, Position, Reduce, Term
 from fxfuse.ir.values import Value
-from fxfuse.passes.algebra.branches import has_flags
 from fxfuse.passes.algebra.steps import call_of
 from fxfuse.passes.edit.tables import Tables, combined
 from fxfuse.passes.lift.assembly import choice

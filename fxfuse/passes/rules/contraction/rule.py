@@ -18,7 +18,7 @@ from fxfuse.passes.lift.pointwise import CASTS
 from fxfuse.passes.lift.products import MATMULS
 from fxfuse.passes.lift.views import BROADCASTS, SLICES
 from fxfuse.passes.rules.contraction.choose import Chooser
-from fxfuse.passes.rules.contraction.variants import OPENABLE, Spread, Variants, summands, variants_of
+from fxfuse.passes.rules.contraction.variants import OPENABLE, Spread, Variants, products_in, variants_of
 from fxfuse.passes.site import Decline, Proposal, Site
 from fxfuse.planner.choice import Trade
 from fxfuse.planner.cost import Cost
@@ -90,7 +90,7 @@ def _terms(expander: Expander, root: Element) -> tuple[Variants, ...]:
     if first := expander.step(root):
         products = [expander.expanded(first)]
     elif found := expander.opened(root, MATMULS):
-        products = [replace(x, ops=found[1] + x.ops) for x in summands(expander, found[0])]
+        products = [replace(x, ops=found[1] + x.ops) for x in products_in(expander, found[0])]
     else:
         return ()
     if not any(op.name in TOTALS for product in products[:1] for op in product.ops):

@@ -9,11 +9,12 @@ import torch
 
 from fxfuse.ir.index import Axis, Index, axes_in, bind, radix_axes
 from fxfuse.ir.sizes import product as size_product
-from fxfuse.ir.terms import Element, Gathered, Joined, Pointwise, Term
+from fxfuse.ir.terms import Element, Gathered, Joined, Term
 from fxfuse.ir.values import Op, Value
 from fxfuse.kernels.contraction.op import accumulator_for
 from fxfuse.passes.algebra.expander import Expander
 from fxfuse.passes.algebra.product import Product, product_of
+from fxfuse.passes.algebra.sums import Summand, is_addition, summands_of
 from fxfuse.passes.lift.assembly import GATHERS, JOINS
 from fxfuse.passes.lift.pointwise import SUMS
 from fxfuse.passes.lift.products import MATMULS
@@ -91,25 +92,25 @@ class _Opening:
         return variants_of(self.expander, product, self.depth, self.closed | {x.value for x in closed})
 
 
-def summands(expander: Expander, term: Term, depth: int = _MOST_TERMS) -> list[Product]:
-    """Of a sum or difference, and of those directly within it. Empty for any other term."""
-    if not (depth and isinstance(term, Pointwise) and term.name in ("add", "sub")):
+def products_in(expander: Expander, term: Term) -> list[Product]:
+    """Those that a sum or difference adds up. Empty for any other term."""
+
+    def scaled_sum(term: Term) -> Summand | None:
+        part = product_of(term)
+        part = expander.expanded(part) if part and part.is_usable else None
+        found = expander.opened(part.factors[0], SUMS) if part and len(part.factors) == 1 else None
+        if not (part and found and _adds_products(found[0])):
+            return None
+        return Summand(found[0], part.times(Product(ops=found[1]), 0))
+
+    if not _adds_products(term):
         return []
-    found = []
-    for place, operand in enumerate(term.operands):
-        part = product_of(operand)
-        if part is None or not part.is_usable:
-            return []
-        part = expander.expanded(part.times(Product(scale=-1 if place and term.name == "sub" else 1)))
-        found += _nested(expander, part, depth - 1) or [part]
-    return found
+    summands = summands_of(term, scaled_sum, until=lambda found: len(found) > _MOST_TERMS)
+    return [expander.expanded(part) for summand in summands if (part := summand.product())]
 
 
-def _nested(expander: Expander, part: Product, depth: int) -> list[Product]:
-    found = len(part.factors) == 1 and expander.opened(part.factors[0], SUMS)
-    if not found:
-        return []
-    return [part.times(Product(ops=found[1])).times(x, 0) for x in summands(expander, found[0], depth)]
+def _adds_products(term: Term) -> bool:
+    return is_addition(term) and all((part := x.product()) and part.is_usable for x in summands_of(term))
 
 
 def _is_dense(piece: Product, axes: tuple[Axis, ...]) -> bool:
@@ -123,7 +124,7 @@ def _are_usable(products: list[Product]) -> bool:
 
 def _over_sum(opening: _Opening) -> Spread | None:
     product, place = opening.rest, opening.place
-    pieces, axes = summands(opening.expander, opening.term), product.factors[place].axes
+    pieces, axes = products_in(opening.expander, opening.term), product.factors[place].axes
     has_dense_piece = any(_is_dense(x, axes) for x in pieces)
     is_promising = any(x.summed for x in pieces) or not has_dense_piece
     terms = [product.times(piece, place) for piece in pieces]

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 
 from fxfuse.ir.index import Index, bind, radix_axes
 from fxfuse.ir.sizes import product as size_product
-from fxfuse.ir.terms import Element, Joined, Number, Pointwise, Term
+from fxfuse.ir.terms import Element, Joined, Pointwise, Term, is_literal_zero
 from fxfuse.ir.values import Op
 from fxfuse.passes.algebra.expander import Expander
-from fxfuse.passes.algebra.product import Product, product_of
+from fxfuse.passes.algebra.product import Product
+from fxfuse.passes.algebra.sums import Summand, is_addition, summands_of
 from fxfuse.passes.lift.assembly import JOINS
 from fxfuse.passes.lift.pointwise import SUMS
 from fxfuse.passes.lift.products import MATMULS
@@ -116,7 +117,7 @@ def _pieces(expander: Expander, chunk: Chunk, place: int, term: Joined, steps: i
 
 def _terms(expander: Expander, chunk: Chunk, place: int, term: Term, steps: int) -> list[Chunk]:
     """Before the linear layer every term must be a match. After it, the others are added to the result."""
-    terms, outside = _summands(expander, term), chunk.product.times(Product(), place)
+    terms, outside = _products_in(expander, term), chunk.product.times(Product(), place)
     if not chunk.weights:
         if outside.loops or chunk.addends:
             return []
@@ -141,31 +142,20 @@ def _terms(expander: Expander, chunk: Chunk, place: int, term: Term, steps: int)
     return []
 
 
-def _summands(expander: Expander, term: Term) -> list[Product]:
-    """Of a sum and of the sums within it, without zeros. Empty for any other term."""
-    pending, found, ops = [(term, 1)], [], list[Op]()
-    while pending:
-        term, sign = pending.pop()
-        if isinstance(term, Pointwise) and term.name in ("add", "sub"):
-            pending += [(term.operands[1], -sign if term.name == "sub" else sign), (term.operands[0], sign)]
-        elif isinstance(term, Element) and len(ops) < _MOST_TERMS and (inner := _sum_behind(expander, term)):
-            pending.append((inner[0], sign))
-            ops += inner[1]
-        elif not _is_zero(expander, term):
-            part = product_of(term)
-            if part is None:
-                return []
-            found.append(part.times(Product(scale=sign)))
-    return [part.times(Product(ops=tuple(ops))) for part in found]
+def _products_in(expander: Expander, term: Term) -> list[Product]:
+    """Those that a sum adds up, without zeros. Empty if any of its terms is no product."""
 
+    def sum_behind(term: Term) -> Summand | None:
+        found = expander.opened(term, _ADDING) if isinstance(term, Element) else None
+        return Summand(found[0], Product(ops=found[1])) if found and is_addition(found[0]) else None
 
-def _sum_behind(expander: Expander, element: Element) -> tuple[Term, tuple[Op, ...]] | None:
-    found = expander.opened(element, _ADDING)
-    return found if found and isinstance(found[0], Pointwise) and found[0].name in ("add", "sub") else None
+    summands = summands_of(term, sum_behind, until=lambda found: len(found) > _MOST_TERMS)
+    products = [x.product() for x in summands if not _is_zero(expander, x.term)]
+    return [*filter(None, products)] if all(products) else []
 
 
 def _is_zero(expander: Expander, term: Term) -> bool:
     if isinstance(term, Element) and expander.source(term).name in ("zeros", "zeros_like", "new_zeros"):
         made = expander.site.reader.define(expander.site.reader.follow(term))
         term = made.operands[0] if isinstance(made, Pointwise) else term
-    return isinstance(term, Number) and isinstance(term.value, int | float) and term.value == 0
+    return is_literal_zero(term)

@@ -8,6 +8,7 @@ from fxfuse.ir.terms import Element, Pointwise, Term
 from fxfuse.ir.values import Op
 from fxfuse.passes.algebra.expander import PRODUCTS, Expander
 from fxfuse.passes.algebra.product import Product, product_of
+from fxfuse.passes.algebra.readers import other_reader
 from fxfuse.passes.algebra.sources import holds, is_move, rounds_on_purpose
 from fxfuse.passes.lift.pointwise import CASTS
 from fxfuse.passes.lift.reader import producer
@@ -64,8 +65,5 @@ def _reason(site: Site, ops: list[Op]) -> str | None:
             return f"{describe(op)} lies between the outer product and the linear layer, and needs all of it"
         if not holds(op.result.dtype, site.value.dtype):
             return f"the outer product is rounded to {op.result.dtype} before a wider linear layer"
-    for op in ops:
-        readers = [use for use in op.result.storage.uses() if use not in ops and use not in site.ops]
-        if readers:
-            return f"the outer product is also read by {describe(readers[0])}"
-    return None
+    reader = other_reader(site, ops, site.ops)
+    return f"the outer product is also read by {describe(reader)}" if reader else None

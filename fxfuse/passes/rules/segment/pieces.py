@@ -9,6 +9,7 @@ from typing import Any
 from fxfuse.ir.index import Index
 from fxfuse.ir.terms import Element, Number
 from fxfuse.ir.values import Op, Value
+from fxfuse.passes.algebra.readers import keepers_of
 from fxfuse.passes.lift.pointwise import DIVIDES
 from fxfuse.passes.lift.reader import producer, whole
 from fxfuse.passes.rules.segment.cuts import Frame, consecutive
@@ -67,8 +68,9 @@ def joined_match(site: Site, root: Element, frame: Frame, products: Sequence[Op]
         if not site.is_current(packed):
             raise Decline("the tensor may be written between its slices and their joining", products[-1])
         site.reader.passed.update(products)
+        keepers = keepers_of(site, site.reader.passed, site.ops)
         for op in products:
-            if reader := site.other_reader(op.result):
+            if reader := keepers[op]:
                 raise Decline(f"a scaled slice is also read by {describe(reader)}", op)
         lengths = [x.piece.shape[frame.dim] for x in pieces]
         return SegmentScaling(

@@ -50,7 +50,7 @@ def may_be_repeated(value: Value, time: int) -> bool:
     def leads_on(_: Value, op: Op) -> bool:
         return op.name in GATHERS or is_move(op) or _maps_elements(op)
 
-    nearest = itertools.islice(values_behind(value, time, leads_on), _MOST_OPS)
+    nearest = itertools.islice(values_behind([value], time, leads_on), _MOST_OPS)
     return any(op and (repeats_by_lengths(op) or _joins_expansions(op)) for _, op in nearest)
 
 

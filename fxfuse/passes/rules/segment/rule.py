@@ -10,9 +10,10 @@ import torch
 from fxfuse.internals.guards import can_guard_apart, guard_apart
 from fxfuse.ir.index import axes_in
 from fxfuse.ir.terms import Element
-from fxfuse.ir.values import Op, Value
+from fxfuse.ir.values import Op
 from fxfuse.kernels.dispatch import plans_triton
 from fxfuse.passes.algebra.product import product_of
+from fxfuse.passes.algebra.readers import keepers_of
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.lift.pointwise import DIVIDES
@@ -61,10 +62,10 @@ def _repeated(site: Site, op: Op) -> Proposal | None:
         match = SegmentScaling(source, root.index, segments, divide, root.dtype)
         if op.written and not _is_a_view(match):
             raise Decline("the segments run across dims that cannot be merged in place")
-        if (reader := _other_reader(site, factor.storage.values[0])) is not None:
+        keepers = _keepers(site)
+        if reader := keepers.get(factor.storage.values[0].op or op):
             raise Decline(f"the repeated weights are also read by {describe(reader)}")
-        made = [x.result for x in site.reader.passed if not x.is_view and not x.written]
-        temporaries = [value for value in made if _other_reader(site, value) is None]
+        temporaries = [x.result for x, keeper in keepers.items() if not (keeper or x.is_view or x.written)]
         before = Costs(site, match).repeating(temporaries, bool(op.written))
         return _proposal(site, root, match, "repeated weights", before, op, [op] if op.written else [])
     return None
@@ -87,14 +88,11 @@ def _is_a_view(match: SegmentScaling) -> bool:
     return in_order and (is_one_dim or value.fake.is_contiguous())
 
 
-def _other_reader(site: Site, value: Value) -> Op | None:
-    """Another scaling by the same weights is rewritten in its turn, and does not count."""
-    reader = site.other_reader(value)
-    if reader is None or not is_scaling(reader):
-        return reader
-    storage = next((x.storage for x in reader.reads if may_be_repeated(x, reader.time)), value.storage)
-    ours = (*site.reader.passed, *site.ops)
-    return next((op for op in storage.uses() if not is_scaling(op) and op not in ours), None)
+def _keepers(site: Site) -> dict[Op, Op | None]:
+    """Another scaling by the same weights is rewritten in its turn, and so keeps nothing."""
+    passed = site.reader.passed
+    scalings = {use for op in passed for use in op.result.storage.uses() if is_scaling(use)}
+    return keepers_of(site, passed, {*scalings, *site.ops})
 
 
 def _concatenated(site: Site, op: Op) -> Proposal | None:
