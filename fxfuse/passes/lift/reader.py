@@ -38,9 +38,9 @@ def values_behind(
     pending, seen = deque((value, time) for value in values), set()
     while pending:
         value, time = pending.popleft()
-        if (value, op := producer(value, time)) not in seen:
-            seen.add((value, op))
-            yield value, op
+        if (version := (value, value.storage.last_write(time))) not in seen:
+            seen.add(version)
+            yield value, (op := producer(value, time))
             if op and passes(value, op):
                 pending += [(read, time if value.is_view else op.time) for read in reads(op)]
 
