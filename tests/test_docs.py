@@ -42,7 +42,7 @@ def test_links_lead_to_files(page):
 
 def test_the_manuals_own_rule_works(tmp_path, monkeypatch):
     rule = run_examples(ROOT / "docs" / "architecture.md", tmp_path)["sum_before_copy"]
-    monkeypatch.setitem(pipeline.RULES, "contraction", rule)
+    monkeypatch.setitem(pipeline.PASSES, "contraction", pipeline.Pass("contraction", rule))
     rewritten = rewritten_like_eager(lambda x: x.exp().T.contiguous().sum(1), torch.randn(5, 6))
     assert rewritten.kinds == ["contraction"]
     assert ".permute([1, 0])" in rewritten.graphs[0].code

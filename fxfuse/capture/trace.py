@@ -29,8 +29,9 @@ from fxfuse.internals.fakes import (
     tree_map_only,
 )
 from fxfuse.internals.observers import NEEDS_VALUES, Stack, observing
+from fxfuse.ir.findings import Findings
 from fxfuse.options import CompileOptions, Options
-from fxfuse.passes.pipeline import PASS_NAMES, run_passes
+from fxfuse.passes.pipeline import run_passes
 from fxfuse.records import FixedSize, GraphBreak, GraphPair
 from fxfuse.report import Report
 
@@ -148,20 +149,22 @@ class _Tracer:
 
     def rewrite_and_record(self, gm: GraphModule, example_inputs: Sequence[Any]) -> GraphPair:
         listing = partial(list_graph, gm, () if self.report.graph_breaks else self.parameters)
-        listings = [listing()]
+        before = listing()
 
-        def after_pass(name: str, _: GraphModule) -> None:
+        def record(findings: Findings) -> None:
+            self.report.rewrites += findings.rewrites
+            self.report.declined += findings.declined
+            self.report.graphs.append(GraphPair(before, listing()))
+
+        def after_pass(name: str, so_far: Findings) -> None:
             if name == self.last_pass:
-                listings.append(listing())
+                record(so_far)
 
         with unwrapped_by_dynamo(MemoryBudgetError):
             findings = run_passes(gm, example_inputs, self.options, after_pass)
-        graph = GraphPair(listings[0], listings[-1] if self.last_pass else listing())
-        later = PASS_NAMES[PASS_NAMES.index(self.last_pass) + 1 :] if self.last_pass else ()
-        self.report.rewrites += [each for each in findings.rewrites if each.kind not in later]
-        self.report.declined += [each for each in findings.declined if each.kind not in later]
-        self.report.graphs.append(graph)
-        return graph
+        if not self.last_pass:
+            record(findings)
+        return self.report.graphs[-1]
 
 
 def _positional_names(model: Callable[..., Any]) -> list[str]:

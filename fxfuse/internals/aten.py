@@ -123,12 +123,23 @@ def _bind(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def call_again(target: Any, args: dict[str, Any]) -> Any:
+def call_again(target: Any, args: dict[str, Any], instead: Any = None) -> Any:
+    """`args` are all of the target's, by name. `instead` is another op that takes the same."""
     arguments = target._schema.arguments
     positional = [args[argument.name] for argument in arguments if not argument.kwarg_only]
-    return target(
-        *positional, **{argument.name: args[argument.name] for argument in arguments if argument.kwarg_only}
-    )
+    named = {argument.name: args[argument.name] for argument in arguments if argument.kwarg_only}
+    return (instead or target)(*positional, **named)
+
+
+def call_out_of_place(target: Any, args: dict[str, Any]) -> Any:
+    """`exp` for `exp_`."""
+    if not target._schema.is_mutable:
+        return call_again(target, args)
+    return call_again(target, args, getattr(torch.ops.aten, target._opname.removesuffix("_")))
+
+
+def default_arguments(target: Any) -> dict[str, Any]:
+    return {x.name: x.default_value for x in target._schema.arguments if x.has_default_value()}
 
 
 def is_operator(target: Any) -> bool:

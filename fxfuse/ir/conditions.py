@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from fxfuse.ir.index import Axis, Extreme, Index
 from fxfuse.ir.sizes import Size
+
+if TYPE_CHECKING:
+    from fxfuse.ir.terms import Element
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,7 @@ class NotNegative:
 class Flag:
     """An element of a boolean tensor, known only at run time, equals `wanted`."""
 
-    element: Hashable
+    element: Element
     wanted: bool = True
 
 
@@ -111,10 +115,10 @@ def conjuncts(condition: Condition) -> tuple[Condition, ...]:
 
 
 def substitute(condition: Condition, values: Mapping[Axis, Index]) -> Condition:
-    """For conditions with no flags."""
     if isinstance(condition, NotNegative):
         return not_negative(condition.index.substitute(values))
-    assert not isinstance(condition, Flag)
+    if isinstance(condition, Flag):
+        return Flag(condition.element.substitute(values), condition.wanted)
     join = all_of if isinstance(condition, AllOf) else any_of
     return join(substitute(part, values) for part in condition.parts)
 
@@ -128,3 +132,8 @@ def without_flags(condition: Condition) -> Condition:
     if isinstance(condition, (AllOf, AnyOf)):
         return (all_of if isinstance(condition, AllOf) else any_of)(map(without_flags, condition.parts))
     return TRUE if isinstance(condition, Flag) else condition
+
+
+def axes_of(condition: Condition) -> set[Axis]:
+    parts = (leaf.element if isinstance(leaf, Flag) else leaf.index for leaf in leaves_of(condition))
+    return {axis for part in parts for axis in part.axes}

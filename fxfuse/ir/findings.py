@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from fxfuse.ir.values import Op
+
 
 @dataclass(frozen=True)
 class Rewrite:
@@ -35,3 +37,10 @@ class Declined:
 class Findings:
     rewrites: list[Rewrite] = field(default_factory=list)
     declined: list[Declined] = field(default_factory=list)
+
+
+class Decline(Exception):
+    """A rule raises this for a near miss. The reason goes into the report, with the line of any `op`."""
+
+    def __init__(self, reason: str, op: Op | None = None) -> None:
+        self.reason, self.op = reason, op

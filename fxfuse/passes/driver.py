@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from fxfuse.internals.aten import is_higher_order
 from fxfuse.internals.fakes import FakeTensorMode
 from fxfuse.internals.symbols import Symbols
-from fxfuse.ir.findings import Declined, Findings, Rewrite
+from fxfuse.ir.findings import Decline, Declined, Findings, Rewrite
 from fxfuse.ir.values import Mode
 from fxfuse.options import Options
 from fxfuse.passes.edit.editor import Editor
@@ -22,7 +22,7 @@ from fxfuse.passes.flow.recording import Recordings
 from fxfuse.passes.flow.targets import name_of
 from fxfuse.passes.prove.facts import DependsOnData
 from fxfuse.passes.shape_prop import EfficientShapeProp
-from fxfuse.passes.site import Decline, Proposal, Rule, Site, Sweep
+from fxfuse.passes.site import Proposal, Rule, Site, Sweep
 from fxfuse.passes.source import source_of
 from fxfuse.planner.choice import Trade
 

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import GraphModule
 
@@ -14,12 +14,11 @@ from fxfuse.errors import MemoryBudgetError
 from fxfuse.internals.fakes import fake_mode_of
 from fxfuse.internals.switches import current_mode, is_transformed
 from fxfuse.ir.findings import Findings
-from fxfuse.options import KINDS, Options
+from fxfuse.options import Options
 from fxfuse.passes.driver import Driver
 from fxfuse.passes.edit.tidy import tidy_views
 from fxfuse.passes.rules.attention.rel_pos_rule import rel_pos
-from fxfuse.passes.rules.attention.window_rule import window_attention
-from fxfuse.passes.rules.band.attention import band_attention
+from fxfuse.passes.rules.attention.window_rule import band_attention, window_attention
 from fxfuse.passes.rules.band.rule import band
 from fxfuse.passes.rules.contraction.rule import contraction
 from fxfuse.passes.rules.outer_linear.rule import outer_linear
@@ -28,18 +27,24 @@ from fxfuse.passes.rules.segment.rule import segment
 from fxfuse.passes.shape_prop import EfficientShapeProp, fake_of
 from fxfuse.passes.site import Rule
 
-AfterPass = Callable[[str, GraphModule], None]
-PASS_NAMES = ("shape_prop", *KINDS)
-RULES: dict[str, Rule] = {
-    "band": band,
-    "outer_linear": outer_linear,
-    "segment": segment,
-    "rel_pos": rel_pos,
-    "window_attention": window_attention,
-    "contraction": contraction,
+AfterPass = Callable[[str, Findings], None]  # given the pass's name, and all that is found so far
+
+
+class Pass(NamedTuple):
+    kind: str  # as the report and the option `disable` name it
+    rule: Rule
+
+
+PASSES = {
+    "rel_pos": Pass("rel_pos", rel_pos),
+    "window_attention": Pass("window_attention", window_attention),
+    "band": Pass("band", band),
+    "band_attention": Pass("window_attention", band_attention),
+    "outer_linear": Pass("outer_linear", outer_linear),
+    "segment": Pass("segment", segment),
+    "contraction": Pass("contraction", contraction),
 }
-# Each of these reads the ops that a pass has just put in, and reports under its own kind.
-SEQUELS: dict[str, dict[str, Rule]] = {"band": {"window_attention": band_attention}}
+PASS_NAMES = ("shape_prop", *PASSES)
 _warned: set[str] = set()
 
 
@@ -71,15 +76,14 @@ def run_rules(
 ) -> Findings:
     findings, old = Findings(), {node for driver in drivers for node in driver.module.graph.nodes}
     for name in PASS_NAMES:
-        rules = {name: RULES[name], **SEQUELS.get(name, {})} if name in RULES else {}
-        for kind, rule in rules.items():
-            for driver in drivers if kind not in options.disable else ():
-                with _contained(kind):
-                    found = driver.run(kind, rule, options)
+        if name in PASSES and PASSES[name].kind not in options.disable:
+            for driver in drivers:
+                with _contained(name):
+                    found = driver.run(*PASSES[name], options)
                     findings.rewrites += found.rewrites
                     findings.declined += found.declined
         if after_pass:
-            after_pass(name, gm)
+            after_pass(name, findings)
     for driver in drivers if findings.rewrites else ():
         tidy_views(driver.module, old)
     return findings

@@ -9,6 +9,7 @@ from functools import cached_property
 from torch.fx import Node
 
 from fxfuse.internals.symbols import Symbols
+from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import Axis
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element
@@ -22,13 +23,6 @@ from fxfuse.passes.prove.facts import Facts
 from fxfuse.planner.choice import Trade
 from fxfuse.planner.cost import Cost
 from fxfuse.planner.machine import Machine, machine_for
-
-
-class Decline(Exception):
-    """A near miss. The reason goes into the report, with the line of `op` or else of the site."""
-
-    def __init__(self, reason: str, op: Op | None = None) -> None:
-        self.reason, self.op = reason, op
 
 
 @dataclass(frozen=True)

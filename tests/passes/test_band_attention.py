@@ -70,7 +70,7 @@ def weights_returned(q, k, v):
         (weights_returned, "amax also reads"),
         (lambda *qkv: by_ops(*qkv, between=F.dropout), None),
         (lambda *qkv: by_ops(*qkv, between=lambda p: p.bfloat16().float()), None),
-        (lambda q, k, v: band_apply(band_scores(q, k, 2, 1, fill=-inf).softmax(-1), v, 1, 2), None),
+        (lambda q, k, v: band_apply(band_scores(q, k, 2, 1, fill=-inf).softmax(-1), v, 1, 2), "off the"),
         (lambda q, k, v: band_apply(band_scores(q, k, 2, 1, fill=-inf).softmax(-2), v, 2, 1), None),
     ],
 )

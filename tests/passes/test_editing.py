@@ -72,7 +72,7 @@ def test_a_hooked_intermediate_stays():
 
 
 def test_a_rule_that_raises_leaves_the_graph_and_warns_once(monkeypatch):
-    rule, calls = pipeline.RULES["contraction"], []
+    rule, calls = pipeline.PASSES["contraction"].rule, []
 
     def fails_after_one_edit(site):
         if any(calls):
@@ -80,7 +80,7 @@ def test_a_rule_that_raises_leaves_the_graph_and_warns_once(monkeypatch):
         calls.append(rule(site))
         return calls[-1]
 
-    monkeypatch.setitem(pipeline.RULES, "contraction", fails_after_one_edit)
+    monkeypatch.setitem(pipeline.PASSES, "contraction", pipeline.Pass("contraction", fails_after_one_edit))
     monkeypatch.setattr(pipeline, "_warned", set())
     monkeypatch.delenv("FXFUSE_STRICT")
     with pytest.warns(UserWarning, match="contraction pass failed") as caught:

@@ -12,7 +12,7 @@ import torch
 from fxfuse.internals.symbols import size_of
 from fxfuse.ir.index import Axis, Index, axes_in
 from fxfuse.ir.sizes import product
-from fxfuse.ir.terms import Element, Pointwise, Reduce, Term
+from fxfuse.ir.terms import Element, Pointwise, Reduce, Term, is_sum
 from fxfuse.ir.values import Op, Storage, Value
 from fxfuse.passes.algebra.product import product_of
 from fxfuse.passes.algebra.sources import TOTALS
@@ -214,4 +214,4 @@ def is_unplanned_einsum(site: Site, op: Op) -> bool:
 def _total_in(term: Term | None) -> Reduce | None:
     while isinstance(term, Pointwise):
         term = term.operands[0]
-    return term if isinstance(term, Reduce) else None
+    return term if is_sum(term) else None

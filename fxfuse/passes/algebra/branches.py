@@ -1,4 +1,4 @@
-"""Reads masks and index tensors as functions of the indices, case by case."""
+"""Splits a choice, a `cat` or a gather into cases, in each of which the indices say what is read."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from fxfuse.ir.conditions import (
-    Condition,
     Conditions,
     all_of,
     has_flags,
@@ -19,7 +18,7 @@ from fxfuse.ir.conditions import (
 )
 from fxfuse.ir.index import Index
 from fxfuse.ir.terms import Choice, Element, Gathered, Joined, Pointwise, Position, Term
-from fxfuse.passes.lift.integers import condition_of, deciding, opened, position_of
+from fxfuse.passes.lift.integers import deciding, opened, position_of
 from fxfuse.passes.lift.memo import remembered
 from fxfuse.passes.lift.reader import Reader
 from fxfuse.passes.prove.prover import never
@@ -37,19 +36,6 @@ def branches_of(reader: Reader, term: Term) -> Branches | None:
     if isinstance(term, Choice) and not has_flags(decides := deciding(reader, term)):
         return [((decides,), term.then), ((negation(decides),), term.otherwise)]
     return None
-
-
-def mask_of(reader: Reader, element: Element) -> Condition | None:
-    """When a boolean, or a number that was cast from one, is true."""
-    term: Term = element
-    while not (isinstance(term, Element) and term.dtype == torch.bool):
-        if isinstance(term, Pointwise) and term.name == "cast":
-            term = term.operands[0]
-        elif isinstance(term, Element) and (earlier := reader.define(term)):
-            term = earlier
-        else:
-            return None
-    return condition_of(reader, term)
 
 
 def gathered(reader: Reader, term: Gathered, given: Conditions) -> Branches | None:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from fxfuse.ir.conditions import FALSE, Conditions, has_flags, negation
 from fxfuse.ir.terms import Element, Gathered, Number, Pointwise, Term
-from fxfuse.passes.algebra.branches import Branches, branches_of, gathered, mask_of
-from fxfuse.passes.algebra.sources import is_boolean
-from fxfuse.passes.algebra.steps import Steps, as_step, call_of, folded, revives_nan
-from fxfuse.passes.lift.integers import constant_of
-from fxfuse.passes.lift.reader import Reader, producer
+from fxfuse.passes.algebra.branches import Branches, branches_of, gathered
+from fxfuse.passes.algebra.steps import Steps, as_step, folded, revives_nan
+from fxfuse.passes.lift.integers import condition_of, constant_of
+from fxfuse.passes.lift.origins import is_boolean, producer
+from fxfuse.passes.lift.reader import Reader
 
 _MOST_STEPS = 6
 _VISITS_PER_OP = 32  # branches that meet again would otherwise multiply without end
@@ -74,9 +74,10 @@ def _onward(reader: Reader, path: Path) -> list[Path] | None:
     if branches:
         taken = (branch for branch in branches if FALSE not in branch[0])
         return [replace(path, end=end, conditions=path.conditions + conditions) for conditions, end in taken]
-    call = call_of(reader, term) if len(path.steps) < _MOST_STEPS else None
-    step = as_step(call) if call and call.dtype.is_floating_point else None
-    return [replace(path, end=step[1], steps=(step[0], *path.steps))] if step else None
+    step = as_step(term) if len(path.steps) < _MOST_STEPS else None
+    if step is None or not step.dtype.is_floating_point:
+        return None
+    return [replace(path, end=step.operand, steps=(step, *path.steps))]
 
 
 def _masked(reader: Reader, term: Term) -> Branches | None:
@@ -84,9 +85,9 @@ def _masked(reader: Reader, term: Term) -> Branches | None:
     if not (isinstance(term, Pointwise) and term.name == "mul" and len(term.operands) == 2):
         return None
     for mask, other in (term.operands, term.operands[::-1]):
-        if isinstance(mask, Element) and isinstance(other, Element) and is_boolean(mask.value, mask.time):
-            kept = mask_of(reader, mask)
-            if kept is not None and not has_flags(kept):
-                then = other if other.dtype == term.dtype else Pointwise("cast", (other,), term.dtype)
-                return [((kept,), then), ((negation(kept),), Number(0))]
+        if not (isinstance(mask, Element) and isinstance(other, Element)):
+            continue
+        if is_boolean(mask.value, mask.time) and not has_flags(kept := condition_of(reader, mask)):
+            then = other if other.dtype == term.dtype else Pointwise("cast", (other,), term.dtype)
+            return [((kept,), then), ((negation(kept),), Number(0))]
     return None

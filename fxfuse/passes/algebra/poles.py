@@ -15,15 +15,16 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fxfuse.ir.findings import Decline
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op, Value
 from fxfuse.passes.algebra.product import Product
-from fxfuse.passes.algebra.sources import TOTALS, is_move
+from fxfuse.passes.algebra.sources import TOTALS
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.lift.assembly import JOINS
+from fxfuse.passes.lift.origins import is_move, values_behind
 from fxfuse.passes.lift.pointwise import DIVIDES, MULTIPLIES, SCALINGS, SUMS
-from fxfuse.passes.lift.reader import values_behind
-from fxfuse.passes.site import Decline, Site, describe
+from fxfuse.passes.site import Site, describe
 
 _NORMS = ("norm", "linalg_vector_norm", "linalg_norm")
 _NEVER_NEGATIVE = (*_NORMS, "abs", "square", "var", "exp", "relu", "sigmoid", "softplus")

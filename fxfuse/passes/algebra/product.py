@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fxfuse.ir.index import Axis, Index, axes_in
-from fxfuse.ir.terms import Element, Number, Pointwise, Reduce, Term
+from fxfuse.ir.terms import Element, Number, Pointwise, Term, is_sum
 from fxfuse.ir.values import Op
 from fxfuse.passes.edit.emitter import Emitter, Groups
 from fxfuse.passes.edit.labeled import Labeled
@@ -98,7 +98,7 @@ def product_of(term: Term) -> Product | None:
         return Product((term,))
     if isinstance(term, Number):
         return _number(term, divides=False)
-    if isinstance(term, Reduce):
+    if is_sum(term):
         body = product_of(term.body)
         return body and body.times(Product(loops=term.loops))
     if not isinstance(term, Pointwise) or term.name not in ("mul", "neg", "div", "cast"):

@@ -1,4 +1,4 @@
-"""Where a value comes from, told from names of ops alone. This is cheap, unlike lifting."""
+"""The op that computes a value, and the moves and casts between the two, told without lifting."""
 
 from __future__ import annotations
 
@@ -8,13 +8,11 @@ import torch
 
 from fxfuse.ir.values import Op, Value
 from fxfuse.passes.algebra.readers import readers_of
-from fxfuse.passes.lift.pointwise import CASTS, SCALINGS, SUMS
+from fxfuse.passes.lift.origins import is_move, producer, values_behind
+from fxfuse.passes.lift.pointwise import SCALINGS, SUMS
 from fxfuse.passes.lift.products import MATMULS, REDUCTIONS
-from fxfuse.passes.lift.reader import producer, values_behind
-from fxfuse.passes.lift.views import BROADCASTS, PERMUTES, RESHAPES, SLICES
 from fxfuse.passes.site import Site
 
-MOVES = frozenset((*RESHAPES, *PERMUTES, *BROADCASTS, *SLICES))
 TOTALS = frozenset((*MATMULS, *REDUCTIONS))
 _DEPTH = 12
 
@@ -29,11 +27,6 @@ class Source(NamedTuple):
     @property
     def name(self) -> str:
         return self.op.name if self.op else ""
-
-
-def is_move(op: Op) -> bool:
-    is_diagonal = op.name == "diag" and op.first.ndim == 2
-    return (op.name in MOVES or op.name in CASTS or is_diagonal) and not op.written
 
 
 def source_of_value(site: Site, value: Value, time: int, reader: Op | None) -> Source:
@@ -88,8 +81,3 @@ def _made_from(dtype: torch.dtype, value: Value, time: int) -> bool:
         return not is_narrow(value) and (is_move(op) or op.name in (*TOTALS, *SCALINGS, *SUMS))
 
     return all(is_narrow(x) or (op and passes(x, op)) for x, op in values_behind([value], time, passes))
-
-
-def is_boolean(value: Value, time: int) -> bool:
-    """Whether it is a boolean tensor, perhaps moved and cast."""
-    return any(x.dtype == torch.bool for x, _ in values_behind([value], time, lambda _, op: is_move(op)))

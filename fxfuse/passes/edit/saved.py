@@ -16,7 +16,7 @@ from fxfuse.internals.autograd import saved_behind
 from fxfuse.internals.fakes import storage_key, tensors_in
 from fxfuse.internals.symbols import Symbols, size_of
 from fxfuse.ir.values import Value
-from fxfuse.passes.lift.reader import values_behind
+from fxfuse.passes.lift.origins import values_behind
 from fxfuse.passes.shape_prop import fake_of
 
 

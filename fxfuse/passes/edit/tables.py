@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fxfuse.ir.conditions import AllOf, AnyOf, Condition, NotNegative
+from fxfuse.ir.conditions import AllOf, Condition, Flag, NotNegative
 from fxfuse.ir.index import Atom, Axis, Extreme, Index, Remainder, axes_in, radix_axes
 from fxfuse.ir.terms import Element
 from fxfuse.passes.edit.emitter import Emitter
@@ -48,7 +48,10 @@ class Tables:
     def condition(self, condition: Condition) -> Labeled:
         if isinstance(condition, NotNegative):
             return combined(torch.ge, [self.index(condition.index), 0])
-        assert isinstance(condition, (AllOf, AnyOf))
+        if isinstance(condition, Flag):
+            tensor, axes = self.emit.view(condition.element)
+            tensor = tensor.to(self.device, torch.bool)
+            return Labeled(tensor if condition.wanted else ~tensor, axes)
         every = isinstance(condition, AllOf)
         parts = [*map(self.condition, condition.parts)] or [self.number(every, torch.bool)]
         return combined(lambda *xs: functools.reduce(operator.and_ if every else operator.or_, xs), parts)

@@ -29,7 +29,7 @@ def _reflected(entry: Index, size: Size) -> Index:
     return extreme(False, entry, -entry + 2 * (size - 1))
 
 
-_EDGES: dict[str, Callable[[Index, Size], Index]] = {
+EDGES: dict[str, Callable[[Index, Size], Index]] = {
     "constant": lambda entry, size: entry,
     "replicate": lambda entry, size: extreme(False, extreme(True, entry, Index()), Index(size - 1)),
     "circular": lambda entry, size: entry.divmod(size)[1],
@@ -45,7 +45,7 @@ def _pad(request: Request) -> Term | None:
     index, inside = list(request.index), []
     for dim, before, after in zip(reversed(range(len(index))), amounts[::2], amounts[1::2]):
         if before != 0 or after != 0:
-            index[dim] = _EDGES[mode](index[dim] - before, request.source.shape[dim])
+            index[dim] = EDGES[mode](index[dim] - before, request.source.shape[dim])
             inside.append(in_range(index[dim], request.source.shape[dim]) if mode == "constant" else TRUE)
     fill = 0 if request.op["value"] is None else request.op["value"]
     return choice(all_of(inside), request.at(request.source, index), request.cast(Number(fill)))

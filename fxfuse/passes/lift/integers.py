@@ -27,6 +27,7 @@ from fxfuse.ir.index import Index, extreme
 from fxfuse.ir.sizes import never_negative
 from fxfuse.ir.terms import Choice, Element, Gathered, Number, Pointwise, Position, Term
 from fxfuse.passes.lift.memo import remembered
+from fxfuse.passes.lift.origins import is_boolean
 from fxfuse.passes.lift.pointwise import is_whole
 from fxfuse.passes.lift.reader import Reader
 
@@ -39,6 +40,7 @@ _ALWAYS_EXACT = (torch.int64, torch.int32, torch.float64)
 _FOLDS: dict[str, Callable[..., Any]] = {
     "cast": lambda x: x, "neg": operator.neg, "add": operator.add, "sub": operator.sub, "mul": operator.mul,
 }  # fmt: skip
+_ON_POSITIONS = (*_FOLDS, "abs", "maximum", "minimum", "floor_divide", "trunc_divide", "remainder")
 _COMPARISONS: dict[str, Callable[[Index], Condition]] = {
     "ge": not_negative,
     "gt": lambda difference: not_negative(difference - 1),
@@ -107,7 +109,9 @@ def position_of(reader: Reader, term: Term, depth: int = _DEPTH) -> Index | None
         if isinstance(term.value, (bool, float)):
             return Index(int(term.value)) if float(term.value).is_integer() else None
         return Index(size_of(term.value)) if is_whole(term.value) else None
-    if not (depth and isinstance(term, Pointwise) and term.dtype in (*_ALWAYS_EXACT, *_EXACT_UP_TO)):
+    if not (depth and isinstance(term, Pointwise) and term.name in _ON_POSITIONS):
+        return None
+    if term.dtype not in (*_ALWAYS_EXACT, *_EXACT_UP_TO):
         return None
     operands = []
     for operand in term.operands:
@@ -179,8 +183,9 @@ def _condition(reader: Reader, term: Term, depth: int) -> Condition | None:
         return _comparison(reader, term, depth)
     name = term.name.removeprefix("logical_")
     if term.dtype != torch.bool and name == term.name:  # `and` of integers works bit by bit
-        from_bool = name == "cast" and getattr(term.operands[0], "dtype", None) == torch.bool
-        return of(term.operands[0]) if from_bool else None
+        source = term.operands[0]
+        from_bool = name == "cast" and isinstance(source, Element) and is_boolean(source.value, source.time)
+        return of(source) if from_bool else None
     if name not in ("cast", "not", "and", "or", "mul", "add"):
         return None
     parts = [part for operand in term.operands if (part := of(operand)) is not None]

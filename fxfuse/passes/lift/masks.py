@@ -22,15 +22,17 @@ from fxfuse.ir.conditions import (
     leaf_count,
     negation,
 )
+from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import Index
-from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Term
-from fxfuse.ir.values import Op, Value
+from fxfuse.ir.terms import AlongAxis, Choice, Element, Number, Pointwise, Term
+from fxfuse.ir.values import Mode, Op, Value
 from fxfuse.passes.lift.integers import condition_of, opened, position_of
 from fxfuse.passes.lift.memo import remembered
-from fxfuse.passes.lift.reader import Reader, producer, whole
+from fxfuse.passes.lift.origins import producer
+from fxfuse.passes.lift.reader import Reader, whole
 from fxfuse.passes.lift.request import replaced
 from fxfuse.passes.prove.constants import evaluated_levels
-from fxfuse.passes.site import Decline, Site
+from fxfuse.passes.prove.facts import Facts
 
 Key = TypeVar("Key")
 Levels = dict[Any, Condition]
@@ -81,9 +83,11 @@ class _MaskReader(Reader):
 
 
 class Masks:
-    def __init__(self, site: Site) -> None:
+    """Reads a mask of any dtype, however it was made."""
+
+    def __init__(self, mode: Mode, facts: Facts) -> None:
         # What is made of literals and booleans has no gradient to lose at a grad-mode switch.
-        self._reader = _MaskReader(site.mode._replace(grad=False), site.facts)
+        self._reader = _MaskReader(mode._replace(grad=False), facts)
         self.memo = self._reader.memo
 
     @remembered
@@ -104,7 +108,6 @@ class Masks:
         if not isinstance(decides, Flag):
             join = all_of if isinstance(decides, AllOf) else any_of
             return join(self.condition(part, depth) for part in decides.parts)
-        assert isinstance(decides.element, Element)
         levels = self._levels_behind(decides.element, depth)
         earliest = decides.element if levels else self._earliest(decides.element)
         if (levels := levels or evaluated_levels(earliest)) is None:
@@ -124,7 +127,11 @@ class Masks:
         if isinstance(term, Number):
             return {term.value: TRUE} if isinstance(term.value, (int, float)) else None
         if isinstance(term, Element):
-            return evaluated_levels(term) if _is_pieced(term) else self._along_a_dim(term, depth)
+            return evaluated_levels(term) if _is_pieced(term) else self._differences(term)
+        if isinstance(term, AlongAxis):
+            # `cumsum(diff(positions) != 1)` numbers packed sequences, and is zero if there is only one.
+            is_zero = term.name == "cumsum" and self.levels(term.operands[0], depth) == {0: TRUE}
+            return {0: TRUE} if is_zero else None
         if isinstance(term, Choice):
             then = self.levels(term.then, depth)
             otherwise = then and self.levels(term.otherwise, depth)
@@ -144,15 +151,12 @@ class Masks:
         ]
         return None if any(level is None for level, _ in cases) else merged(cases)
 
-    def _along_a_dim(self, element: Element, depth: int) -> Levels | None:
-        """`cumsum(diff(positions) != 1)` numbers packed sequences, and is zero if there is only one."""
+    def _differences(self, element: Element) -> Levels | None:
+        """For `diff` of evenly spaced positions."""
         op = producer(element.value, element.time)
-        if op is None or op.name not in ("cumsum", "diff") or not self._reader.may_look_through(op, element):
+        if op is None or op.name != "diff" or not self._reader.may_look_through(op, element):
             return None
-        if op.name == "diff":
-            step = self._even_step(op)
-            return None if step is None else {step: TRUE}
-        return {0: TRUE} if self.levels(whole(op.first, op.time), depth) == {0: TRUE} else None
+        return None if (step := self._even_step(op)) is None else {step: TRUE}
 
     def _even_step(self, diff: Op) -> int | None:
         source, before = diff.first, diff["prepend"]

@@ -1,14 +1,22 @@
-"""Pointwise ops, casts and constants."""
+"""Pointwise ops, casts and constants, and how to compute their terms again."""
 
 from __future__ import annotations
 
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from fxfuse.internals.aten import call_out_of_place, is_pure_pointwise
 from fxfuse.internals.fakes import known_scalar
 from fxfuse.internals.symbols import expression_of, size_of
 from fxfuse.ir.conditions import is_zero
-from fxfuse.ir.terms import Choice, Number, Position, Term
-from fxfuse.ir.values import Value
+from fxfuse.ir.index import Index
+from fxfuse.ir.terms import Choice, Number, Pointwise, Position, Term
+from fxfuse.ir.values import Op, Value
 from fxfuse.passes.lift.request import Request, lifts
 
 CASTS = ("to", "_to_copy", "type_as")
@@ -25,6 +33,83 @@ _AS_NAMED = (
     "ne", "and", "or", "xor", "logical_and", "logical_or", "logical_xor", "logical_not", "log",
 )  # fmt: skip
 _DIVISIONS = {None: "div", "floor": "floor_divide", "trunc": "trunc_divide"}
+# Torch does not tag these as pointwise, or not their forms in place.
+_UNTAGGED = frozenset((
+    *_SAME_AS, "divide", "subtract", "floor_divide", "arccos", "arccosh", "arcsin", "arcsinh", "arctan",
+    "arctan2", "arctanh", "complex", "copysign", "fix", "gcd", "gelu", "hardswish", "heaviside", "isclose",
+    "isreal", "lcm", "log_sigmoid", "mish", "polar", "relu6", "threshold",
+    *(f"special_{name}" for name in (
+        "digamma", "erf", "erfc", "erfinv", "exp2", "expit", "expm1", "gammainc", "gammaincc", "gammaln",
+        "i0", "log1p", "logit", "ndtr", "psi", "round", "sinc", "xlogy",
+    )),
+))  # fmt: skip
+# For the terms whose name is not that of a function of torch's which takes both tensors and numbers.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "cast": lambda x: x,
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": lambda *factors: functools.reduce(operator.mul, factors),
+    "div": operator.truediv,
+    "maximum": lambda x, y: x.clamp(min=y),
+    "minimum": lambda x, y: x.clamp(max=y),
+    "trunc_divide": functools.partial(torch.div, rounding_mode="trunc"),
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+    "xor": torch.bitwise_xor,
+    "not": torch.bitwise_not,
+    "prelu": lambda x, slope: torch.where(x > 0, x, x * slope),
+    "where": lambda picks, x, y: torch.where(picks.bool(), x, y),
+}
+
+
+def is_pointwise(op: Op) -> bool:
+    return bool(op.name) and len(op.results) == 1 and (op.name in _UNTAGGED or is_pure_pointwise(op.target))
+
+
+def evaluated(term: Pointwise, operands: Sequence[Any]) -> Tensor:
+    """The term's function of these tensors and numbers, which take the places of its operands."""
+
+    def is_promoted(x: Any) -> bool:
+        return isinstance(x, Tensor) and x.ndim > 0 and term.dtype.is_floating_point and not x.is_complex()
+
+    operands = [x.to(term.dtype) if is_promoted(x) else x for x in operands]
+    if term.op is None:
+        return (_FUNCTIONS.get(term.name) or getattr(torch, term.name))(*operands).to(term.dtype)
+    tensors = dict(zip(_tensor_arguments(term.op), operands, strict=True))
+    return call_out_of_place(term.op.target, term.op.args | tensors).to(term.dtype)
+
+
+def _tensor_arguments(op: Op) -> list[str]:
+    return [name for name, argument in op.args.items() if isinstance(argument, Value)]
+
+
+def any_pointwise(request: Request) -> Term | None:
+    """For the pointwise ops that have no lifter of their own."""
+    op = request.op
+    # A write may round a wider result, and new code could not call a custom op out of place.
+    is_alike = (
+        op.written == [op.first] and "::" not in op.name and {x.dtype for x in op.reads} == {request.dtype}
+    )
+    if op.written and not is_alike:
+        return None
+    operands = tuple(request.broadcast(op[name]) for name in _tensor_arguments(op))
+    return Pointwise(op.name, operands, request.dtype, op)
+
+
+@lifts("prelu")
+def _prelu(request: Request) -> Term:
+    slopes = request.op["weight"]
+    channel = request.index[1] if len(request.index) > 1 else Index()
+    return request.pointwise("prelu", request.broadcast(request.source), request.broadcast(slopes, [channel]))
+
+
+@lifts("glu")
+def _glu(request: Request) -> Term:
+    dim = request.dim()
+    gate = request.moved(dim, request.index[dim] + request.result.shape[dim])
+    return request.pointwise(
+        "mul", request.moved(dim, request.index[dim]), request.pointwise("sigmoid", gate)
+    )
 
 
 @lifts(*_AS_NAMED, *_SAME_AS)
@@ -40,7 +125,11 @@ def _divide(request: Request) -> Term:
 
 
 def scaled(request: Request, term: Term, times: Any) -> Term:
-    return term if expression_of(times) == 1 else request.pointwise("mul", term, Number(times))
+    if expression_of(times) == 1:
+        return term
+    if isinstance(term, Number) and all(type(x) in (int, float) for x in (term.value, times)):
+        return Number(term.value * times)
+    return request.pointwise("mul", term, Number(times))
 
 
 @lifts(*SUMS)

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-import torch
-
 from fxfuse.ir.equation import parse_equation
 from fxfuse.ir.index import Index
-from fxfuse.ir.sizes import product
-from fxfuse.ir.terms import Number, Reduce, Term
+from fxfuse.ir.terms import Reduce, Term
 from fxfuse.ir.values import Value
 from fxfuse.passes.lift.pointwise import scaled
 from fxfuse.passes.lift.request import Request, lifts
@@ -147,19 +144,3 @@ def _trace(request: Request) -> Term | None:
     rows, columns = request.source.shape
     loop = Index.over(rows if request.facts.not_negative(columns - rows) else columns)
     return Reduce((loop,), request.at(request.source, (loop, loop)), request.dtype)
-
-
-@lifts("sum", "mean")
-def _reduce(request: Request) -> Term | None:
-    source = request.source
-    if not source.ndim or torch.promote_types(source.dtype, request.dtype) != request.dtype:
-        return None  # a narrower `dtype=` rounds each element before the sum
-    dims = sorted({dim % source.ndim for dim in request.op.args.get("dim") or range(source.ndim)})
-    loops = {dim: Index.over(source.shape[dim]) for dim in dims}
-    keeps = request.result.ndim == source.ndim
-    rest = iter(entry for dim, entry in enumerate(request.index) if not (keeps and dim in loops))
-    body = request.at(source, (loops[dim] if dim in loops else next(rest) for dim in range(source.ndim)))
-    total = Reduce(tuple(loops.values()), body, request.dtype)
-    if request.op.name == "sum":
-        return total
-    return request.pointwise("div", total, Number(product(source.shape[dim] for dim in dims)))

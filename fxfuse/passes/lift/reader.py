@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fxfuse.internals.fakes import known_scalar
@@ -12,37 +11,14 @@ from fxfuse.ir.index import Axis, Index, radix_axes, unflatten
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element, Term
 from fxfuse.ir.values import Mode, Op, Value
-from fxfuse.passes.lift import assembly, pointwise, products, views
+from fxfuse.passes.lift import assembly, band_scores, pointwise, products, reductions, views
 from fxfuse.passes.lift.memo import Memo
-from fxfuse.passes.lift.request import LIFTERS, Request
+from fxfuse.passes.lift.origins import producer
+from fxfuse.passes.lift.request import LIFTERS, Lifter, Request
 from fxfuse.passes.prove.facts import DependsOnData, Facts
 
-__all__ = ["Reader", "assembly", "pointwise", "products", "views"]  # importing them fills LIFTERS
-
-
-def producer(value: Value, time: int) -> Op | None:
-    """The op that `Reader.define` would look through: a view's own op, or else the last to write."""
-    return value.op if value.is_view else value.storage.last_write(time) or value.op
-
-
-def values_behind(
-    values: Iterable[Value],
-    time: int,
-    passes: Callable[[Value, Op], bool],
-    reads: Callable[[Op], Iterable[Value]] = lambda op: op.reads,
-) -> Iterator[tuple[Value, Op | None]]:
-    """The values and what they are made from through the ops that pass, nearest first, with their producers.
-
-    It goes by the ops alone, which is cheap, unlike lifting.
-    """
-    pending, seen = deque((value, time) for value in values), set()
-    while pending:
-        value, time = pending.popleft()
-        if (version := (value, value.storage.last_write(time))) not in seen:
-            seen.add(version)
-            yield value, (op := producer(value, time))
-            if op and passes(value, op):
-                pending += [(read, time if value.is_view else op.time) for read in reads(op)]
+# Importing them fills LIFTERS.
+__all__ = ["Reader", "assembly", "band_scores", "pointwise", "products", "reductions", "views"]
 
 
 def whole(value: Value, time: int) -> Element:
@@ -62,19 +38,23 @@ class Reader:
         self.memo = Memo(facts)
 
     def define(self, element: Element) -> Term | None:
-        """The element in terms of the arguments of the op that made it, or None to take it as it is."""
+        """The element in terms of the arguments of the op that made it, or None to take it as it is.
+
+        Nearly every op has a definition, so a walk must itself stop at the terms that it has no use for.
+        """
         value, op = element.value, producer(element.value, element.time)
-        if op is None or op.name not in LIFTERS or not self.may_look_through(op, element):
+        lifter = _lifter_of(op) if op else None
+        if op is None or lifter is None or not self.may_look_through(op, element):
             return None
         if any(entry.is_unwieldy for entry in element.index):
             self.facts.gave_up = True
             return None
         try:
             if op.written and not value.is_view:
-                term = self._written(op, element)
+                term = self._written(op, lifter, element)
             else:
                 time = element.time if value.is_view else op.time
-                term = LIFTERS[op.name](Request(op, value, element.index, time, self.facts))
+                term = lifter(Request(op, value, element.index, time, self.facts))
         except DependsOnData:
             return None
         if term is not None:
@@ -99,10 +79,15 @@ class Reader:
         return op.mode.grad or not any(x.is_inexact for x in op.reads)
 
     def follow(self, element: Element) -> Element:
-        """The earliest element that this one is a copy of."""
-        while isinstance(earlier := self.define(element), Element):
+        """The earliest element that this one is a copy of. The op that computes it is not looked through."""
+        while True:
+            op = producer(element.value, element.time)
+            was_passed, earlier = op in self.passed, self.define(element)
+            if not isinstance(earlier, Element):
+                if op and not was_passed:
+                    self.passed.discard(op)
+                return element
             element = earlier
-        return element
 
     def in_storage(self, element: Element) -> Element | None:
         """An element of a view, as one of the tensor that owns the memory."""
@@ -113,7 +98,7 @@ class Reader:
             element = earlier
         return element
 
-    def _written(self, write: Op, element: Element) -> Term | None:
+    def _written(self, write: Op, lifter: Lifter, element: Element) -> Term | None:
         """`element` is of a whole storage, of which `write` changed a part."""
         target, before = write.written[0], replace(element, time=write.time)
         if 0 in target.shape:
@@ -126,10 +111,12 @@ class Reader:
         inside, values = inverse
         if inside == FALSE:
             return before
-        term = LIFTERS[write.name](
-            Request(write, target, own.substitute(values).index, write.time, self.facts)
-        )
+        term = lifter(Request(write, target, own.substitute(values).index, write.time, self.facts))
         return None if term is None else assembly.choice(inside, term, before)
+
+
+def _lifter_of(op: Op) -> Lifter | None:
+    return LIFTERS.get(op.name) or (pointwise.any_pointwise if pointwise.is_pointwise(op) else None)
 
 
 def _is_out_of_reach(value: Value) -> bool:

@@ -1,4 +1,4 @@
-"""What a lifting rule is given, and the table of rules."""
+"""What a lifter is given, and the table of lifters."""
 
 from __future__ import annotations
 
@@ -42,9 +42,7 @@ class Request:
         return self.at(self.source, replaced(self.index, dim, entry))
 
     def broadcast(self, value: Value, index: Sequence[Index] | None = None) -> Element:
-        index = self.index if index is None else index
-        entries = index[len(index) - value.ndim :]
-        return self.at(value, (Index() if size == 1 else entry for entry, size in zip(entries, value.shape)))
+        return broadcast(value, self.index if index is None else index, self.time)
 
     def operand(self, argument: Any) -> Term:
         return self.broadcast(argument) if isinstance(argument, Value) else Number(argument)
@@ -70,14 +68,20 @@ LIFTERS: dict[str, Lifter] = {}
 
 
 def lifts(*names: str) -> Callable[[Lifter], Lifter]:
-    """Registers the rule for the ATen ops of these names, in place or not."""
+    """Registers the lifter for the ATen ops of these names, in place or not."""
 
-    def register(rule: Lifter) -> Lifter:
-        LIFTERS.update(dict.fromkeys(names, rule))
-        return rule
+    def register(lifter: Lifter) -> Lifter:
+        LIFTERS.update(dict.fromkeys(names, lifter))
+        return lifter
 
     return register
 
 
 def replaced(entries: Sequence[Any], dim: int, *new: Any) -> tuple[Any, ...]:
     return (*entries[:dim], *new, *entries[dim + 1 :])
+
+
+def broadcast(value: Value, index: Sequence[Index], time: int) -> Element:
+    """The element of an operand that a pointwise op reads for this index of its result."""
+    entries = zip(index[len(index) - value.ndim :], value.shape)
+    return Element(value, tuple(Index() if size == 1 else entry for entry, size in entries), time)

@@ -18,6 +18,7 @@ from fxfuse.ir.conditions import (
     NotNegative,
     all_of,
     any_of,
+    axes_of,
     either,
     leaves_of,
     negation,
@@ -25,7 +26,6 @@ from fxfuse.ir.conditions import (
 )
 from fxfuse.ir.index import Axis, Extreme, Index, Remainder, axes_in, radix_axes
 from fxfuse.ir.sizes import Size, quotient, tidy
-from fxfuse.ir.terms import Element
 from fxfuse.passes.prove.facts import Facts
 
 _MOST_CELLS = 4096
@@ -55,13 +55,6 @@ class Cell(NamedTuple):
     interval: int
     residue: int
     outcomes: tuple[bool, ...]
-
-
-def axes_of(leaf: Leaf) -> set[Axis]:
-    if isinstance(leaf, NotNegative):
-        return set(leaf.index.axes)
-    assert isinstance(leaf.element, Element)
-    return set(leaf.element.axes)
 
 
 def relates(leaf: Leaf, key: Index) -> bool:

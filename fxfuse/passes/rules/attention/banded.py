@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fxfuse.ir.findings import Decline
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element
 from fxfuse.kernels.band.design import describe
@@ -23,7 +24,7 @@ from fxfuse.passes.rules.attention.endings import Attention
 from fxfuse.passes.rules.attention.operands import AttentionOperands, Axes, require_views
 from fxfuse.passes.rules.attention.scores import Bias, reader_of_weights
 from fxfuse.passes.rules.attention.window import WindowMask
-from fxfuse.passes.site import Decline, Proposal, Site
+from fxfuse.passes.site import Proposal, Site
 from fxfuse.planner.cost import Cost, holding, loop_cost
 
 _PASSES = {True: 4, False: 12}  # over the band, by whether Inductor fuses them

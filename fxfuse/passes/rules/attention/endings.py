@@ -10,23 +10,23 @@ from fxfuse.internals.symbols import expression_of
 from fxfuse.ir.conditions import FALSE, TRUE, Condition, any_of, negation, not_negative
 from fxfuse.ir.index import Index, axes_in, radix_axes
 from fxfuse.ir.sizes import product, quotient
-from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Reduce, Term
+from fxfuse.ir.terms import AlongAxis, Choice, Element, Number, Pointwise, Reduce, Term, is_sum
 from fxfuse.ir.values import Op, Value
 from fxfuse.passes.algebra.product import Product, product_of
-from fxfuse.passes.algebra.sources import MOVES, holds, source_of_value
+from fxfuse.passes.algebra.sources import holds, source_of_value
 from fxfuse.passes.lift.masks import Masks
+from fxfuse.passes.lift.origins import MOVES, producer
 from fxfuse.passes.lift.pointwise import CASTS
 from fxfuse.passes.lift.products import MATMULS
-from fxfuse.passes.lift.reader import producer
-from fxfuse.passes.lift.request import Request
+from fxfuse.passes.lift.reductions import SOFTMAXES
+from fxfuse.passes.lift.request import Request, replaced
 from fxfuse.passes.rules.attention.logits import Addend, Level, LogitReader, Logits, before_shift
 from fxfuse.passes.site import Site
 
-SOFTMAXES = ("softmax", "_softmax", "special_softmax")
 SDPA = "scaled_dot_product_attention"
 _DROPOUT, _NAN_TO_NUM = "dropout", "nan_to_num"  # an idle dropout is no op at all
 _ON_WEIGHTS = (_DROPOUT, _NAN_TO_NUM, "masked_fill", "where")
-_HIDDEN = Logits(cases={Level(-torch.inf, True): TRUE})
+HIDDEN = Logits(cases={Level(-torch.inf, True): TRUE})
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Attention:
     drops: bool = False
     zeroed: Condition = FALSE  # where the weights are set to zero after the softmax
     clears_nan: bool = False
+    band_apply: Op | None = None  # the product with the values, if the weights are a band already
 
     @property
     def is_sdpa(self) -> bool:
@@ -65,15 +66,18 @@ def attention_at(site: Site, needs_values: bool = False) -> Attention | None:
 
 
 def _softmax(site: Site, root: Element, weights: Element, op: Op) -> Attention | None:
-    source: Value = op.first
-    if not source.ndim or 0 in source.shape or not holds(weights.dtype, source.dtype):
+    term = site.reader.define(weights)
+    if not isinstance(term, AlongAxis) or not holds(weights.dtype, op.first.dtype):
         return None
-    dim = op["dim"] % source.ndim
-    key, row = weights.index[dim], (*weights.index[:dim], *weights.index[dim + 1 :])
-    axes = radix_axes(key)
-    if not axes or product(axis.size for axis in axes) != source.shape[dim] or set(axes) & set(axes_in(row)):
+    dim, (key,) = op["dim"] % len(weights.index), term.position
+    row, axes = replaced(weights.index, dim), radix_axes(key)
+    if (
+        not axes
+        or product(axis.size for axis in axes) != op.first.shape[dim]
+        or set(axes) & set(axes_in(row))
+    ):
         return None
-    element, shift = before_shift(site, Element(source, weights.index, op.time), dim)
+    element, shift = before_shift(site, term.own_input(), dim)
     logits = LogitReader(site, key).read(element)
     return Attention(root, op, row, key, replace(logits, ops=logits.ops + shift))
 
@@ -84,16 +88,16 @@ def _weighted_values(site: Site, op: Op) -> Attention | None:
         return None
     root = site.root()
     total = site.reader.define(root)
-    if not isinstance(total, Reduce) or not (factors := product_of(total)) or len(factors.factors) != 2:
+    if not is_sum(total) or not (factors := product_of(total)) or len(factors.factors) != 2:
         return None
     for weights, values in (factors.factors, factors.factors[::-1]):
-        found = _back_to_softmax(site, root, weights)
+        found = back_to_softmax(site, root, weights)
         if found and set(total.axes) == set(found.key.axes):
             return replace(found, values=values, weights=weights, after=(*found.after, op))
     return None
 
 
-def _back_to_softmax(site: Site, root: Element, element: Element) -> Attention | None:
+def back_to_softmax(site: Site, root: Element, element: Element) -> Attention | None:
     """Through moves, dropout, masks of zeros, and casts that are no narrower than the result."""
     op = producer(element.value, element.time)
     if op is None or not site.reader.may_look_through(op, element) or not holds(element.dtype, root.dtype):
@@ -108,7 +112,7 @@ def _back_to_softmax(site: Site, root: Element, element: Element) -> Attention |
     term, zeroed = _unless_zero(site, term) if isinstance(term, Choice) else (term, FALSE)
     if isinstance(term, Pointwise) and term.name == "cast":
         term = term.operands[0]
-    found = _back_to_softmax(site, root, term) if isinstance(term, Element) else None
+    found = back_to_softmax(site, root, term) if isinstance(term, Element) else None
     return found and replace(
         found,
         after=(*found.after, op),
@@ -119,7 +123,7 @@ def _back_to_softmax(site: Site, root: Element, element: Element) -> Attention |
 
 
 def _unless_zero(site: Site, choice: Choice) -> tuple[Term | None, Condition]:
-    masks = Masks(site)
+    masks = Masks(site.mode, site.facts)
     if masks.levels(choice.then) == {0: TRUE}:
         return choice.otherwise, masks.condition(choice.condition)
     if masks.levels(choice.otherwise) == {0: TRUE}:
@@ -153,12 +157,12 @@ def _sdpa(site: Site, op: Op) -> Attention | None:
     reader, element = LogitReader(site, key), request.broadcast(mask, [*batch, query, key])
     logits: Logits | None
     if mask.dtype == torch.bool:
-        logits = scores.filled(negation(reader.masks.condition(element)), _HIDDEN)
+        logits = scores.filled(negation(reader.masks.condition(element)), HIDDEN)
     else:  # autocast rounds the mask too, and fp32's minimum becomes -inf
         logits = scores.plus(reader.read(element).to(root.dtype if op.mode.autocast else mask.dtype))
     if logits is None:
         return None
     if op["is_causal"]:
-        logits = logits.filled(not_negative(key - query - 1), _HIDDEN)
+        logits = logits.filled(not_negative(key - query - 1), HIDDEN)
     drops = expression_of(op["dropout_p"]) != 0
     return Attention(root, op, (*batch, query), key, logits, values, drops=drops)

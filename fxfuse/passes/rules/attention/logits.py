@@ -13,14 +13,14 @@ import torch
 from fxfuse.internals.symbols import expression_of
 from fxfuse.ir.conditions import TRUE, Condition, all_of, negation
 from fxfuse.ir.index import Index
-from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Reduce, Term
+from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Reduce, Term, is_sum
 from fxfuse.ir.values import Op, Value
 from fxfuse.passes.algebra.product import Product, product_of
 from fxfuse.passes.algebra.sources import holds, rounds_on_purpose
 from fxfuse.passes.algebra.sums import is_addition, summands_of
 from fxfuse.passes.lift.masks import Masks, chosen, merged, rounded
+from fxfuse.passes.lift.origins import producer
 from fxfuse.passes.lift.pointwise import CASTS
-from fxfuse.passes.lift.reader import producer
 from fxfuse.passes.prove.facts import DependsOnData
 from fxfuse.passes.site import Site
 
@@ -92,7 +92,7 @@ class LogitReader:
     """`key` is the position along the softmax. An element that lacks one of its axes is not opened."""
 
     def __init__(self, site: Site, key: Index, under_cap: bool = False) -> None:
-        self._site, self._reader, self._key, self.masks = site, site.reader, key, Masks(site)
+        self._site, self._reader, self._key, self.masks = site, site.reader, key, Masks(site.mode, site.facts)
         self._under_cap, self._steps = under_cap, 0
 
     def read(self, element: Element) -> Logits:
@@ -137,7 +137,7 @@ class LogitReader:
     def _term(self, term: Term, op: Op) -> Logits | None:
         if isinstance(term, Element):
             return self.read(term)
-        if isinstance(term, Reduce):
+        if is_sum(term):
             return Logits((Addend(term),))
         if (mask := self._mask(term)) is not None:
             return mask

@@ -9,6 +9,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import Axis, axes_in
 from fxfuse.ir.terms import Element
 from fxfuse.passes.algebra.expander import Expander
@@ -17,7 +18,7 @@ from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.rules.attention.endings import Attention
 from fxfuse.passes.rules.attention.scores import Bias, Scores
-from fxfuse.passes.site import Decline, Site
+from fxfuse.passes.site import Site
 
 Axes = tuple[Axis, ...]
 

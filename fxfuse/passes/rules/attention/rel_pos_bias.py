@@ -7,6 +7,7 @@ from functools import reduce
 
 import torch
 
+from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import axes_in
 from fxfuse.ir.terms import Element, Term
 from fxfuse.ir.values import Op
@@ -24,7 +25,7 @@ from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.edit.layout import is_dense
 from fxfuse.passes.lift.products import MATMULS
 from fxfuse.passes.rules.attention.grid import Grid, grid_of
-from fxfuse.passes.site import Decline, Proposal, Site
+from fxfuse.passes.site import Proposal, Site
 from fxfuse.planner.cost import Cost, loop_cost
 
 _MOST_TERMS = 4

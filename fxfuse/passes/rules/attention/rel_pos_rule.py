@@ -8,6 +8,7 @@ from functools import reduce
 import torch
 
 from fxfuse.ir.conditions import FALSE
+from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import axes_in
 from fxfuse.kernels.rel_pos.design import attention_implementation
 from fxfuse.kernels.rel_pos.op import rel_pos_attention
@@ -25,7 +26,7 @@ from fxfuse.passes.rules.attention.scores import (
     scores_and_biases,
     with_scalings,
 )
-from fxfuse.passes.site import Decline, Proposal, Site, describe
+from fxfuse.passes.site import Proposal, Site, describe
 
 
 def rel_pos(site: Site) -> Proposal | None:

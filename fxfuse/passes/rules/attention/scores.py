@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 import torch
 
 from fxfuse.ir.index import Index
-from fxfuse.ir.terms import Element, Reduce
+from fxfuse.ir.terms import Element, Pointwise, Reduce
 from fxfuse.ir.values import Op
 from fxfuse.kernels.dtypes import DTYPES
 from fxfuse.passes.algebra.expander import Expander
 from fxfuse.passes.algebra.poles import may_be_zero
 from fxfuse.passes.algebra.product import Product, product_of
 from fxfuse.passes.algebra.readers import other_reader
+from fxfuse.passes.lift.origins import producer
 from fxfuse.passes.lift.pointwise import SCALINGS
-from fxfuse.passes.lift.reader import producer
 from fxfuse.passes.rules.attention.endings import Attention
 from fxfuse.passes.rules.attention.logits import Addend, LogitReader
 from fxfuse.passes.site import Site
@@ -71,17 +71,17 @@ def _product(site: Site, total: Reduce) -> Product | None:
 
 def _capped(site: Site, key: Index, element: Element, cap: Product) -> Scores | None:
     op = producer(element.value, element.time)
-    if op is None or op.name != "tanh" or op.result is not element.value or cap.factors or cap.divisors:
+    term = site.reader.define(element) if op and op.name == "tanh" else None
+    if not (op and isinstance(term, Pointwise)) or cap.factors or cap.divisors:
         return None
-    if not site.reader.may_look_through(op, element):
-        return None
-    inner = LogitReader(site, key, under_cap=True).read(Element(op.first, element.index, op.time))
+    (operand,) = term.operands
+    assert isinstance(operand, Element)
+    inner = LogitReader(site, key, under_cap=True).read(operand)
     scores = _scores(site, key, inner.addends[0]) if len(inner.addends) == 1 and not inner.is_masked else None
     if scores is None or scores.cap:
         return None
     if any(may_be_zero(x.value, x.time) for x in scores.scale.divisors):
         return None  # tanh makes 1 of an infinite score, but infinite queries would give NaN
-    site.reader.passed.add(op)
     return replace(scores, cap=cap, ops=(*scores.ops, *inner.ops, op))
 
 

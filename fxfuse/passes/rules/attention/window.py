@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 
@@ -10,18 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxfuse.ir.conditions import FALSE, TRUE, AllOf, Condition, Flag, NotNegative, all_of, leaves_of, negation
+from fxfuse.ir.conditions import FALSE, TRUE, Flag, all_of, leaves_of, negation
+from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import axes_in
 from fxfuse.ir.sizes import Size, product, tidy
-from fxfuse.ir.terms import Element
 from fxfuse.passes.edit.emitter import Emitter
-from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.edit.tables import Tables
 from fxfuse.passes.prove.distances import Band, Distances, NoBand, relates
 from fxfuse.passes.rules.attention.endings import Attention
 from fxfuse.passes.rules.attention.logits import UNMASKED, Level
 from fxfuse.passes.rules.attention.operands import AttentionOperands, require_views
-from fxfuse.passes.site import Decline, Site
+from fxfuse.passes.site import Site
 
 _ABSORBS = -1e30  # a score is lost in rounding when it is added to this
 _HALF_MINIMUM = torch.finfo(torch.float16).min
@@ -76,7 +74,14 @@ class WindowMask:
         """`[batch, heads, keys]`, true for a visible key."""
         if not self.is_padded:
             return None
-        return emit.grouped(_truth(emit, self.band.padding, device), [*operands.rows[:2], operands.keys])
+        return emit.grouped(
+            Tables(emit, device).condition(self.band.padding), [*operands.rows[:2], operands.keys]
+        )
+
+
+def hides(offset: float, dtype: torch.dtype) -> bool:
+    """Whether a mask of this value leaves a key no weight beside any visible one."""
+    return offset <= _ABSORBS or (offset == _HALF_MINIMUM and dtype == torch.float16)
 
 
 def has_positions(attention: Attention) -> bool:
@@ -94,7 +99,7 @@ def window_of(site: Site, attention: Attention, dtype: torch.dtype) -> WindowMas
             level for level, when in cases.items() if level != UNMASKED and distances.is_possible(when)
         )
         for offset, _ in hidden:
-            if not (offset <= _ABSORBS or (offset == _HALF_MINIMUM and dtype == torch.float16)):
+            if not hides(offset, dtype):
                 raise NoBand(f"a mask of {offset:g} may not hide a key: use -inf or the dtype's minimum")
         band = distances.band(cases.get(UNMASKED, FALSE))
         if band.first is None and band.last is None:
@@ -107,8 +112,7 @@ def window_of(site: Site, attention: Attention, dtype: torch.dtype) -> WindowMas
         blind = _blind_rule(site, attention, hidden, zeroes_hidden) if may_be_blind else None
     except NoBand as error:
         raise Decline(str(error), attention.op) from None
-    flags = (leaf.element for leaf in leaves_of(band.padding) if isinstance(leaf, Flag))
-    require_views(site, attention, [element for element in flags if isinstance(element, Element)])
+    require_views(site, attention, [x.element for x in leaves_of(band.padding) if isinstance(x, Flag)])
     return WindowMask(band, hidden, blind)
 
 
@@ -142,17 +146,3 @@ def _blind_rule(site: Site, attention: Attention, hidden: tuple[Level, ...], zer
             "SDPA's kernels differ on a query with no visible key under a finite mask: use a boolean mask"
         )
     return "additive_" * is_added + ("nan" if offset == -math.inf else "mean")
-
-
-def _truth(emit: Emitter, condition: Condition, device: torch.device) -> Labeled:
-    if isinstance(condition, Flag):
-        assert isinstance(condition.element, Element)
-        tensor, axes = emit.view(condition.element)
-        tensor = tensor.to(device, torch.bool)
-        return Labeled(tensor if condition.wanted else ~tensor, axes)
-    if isinstance(condition, NotNegative):
-        return Tables(emit, device).condition(condition)
-    parts = [_truth(emit, part, device) for part in condition.parts]
-    axes = tuple(dict.fromkeys(axis for part in parts for axis in part.axes))
-    join = torch.logical_and if isinstance(condition, AllOf) else torch.logical_or
-    return Labeled(functools.reduce(join, (part.aligned(axes) for part in parts)), axes)

@@ -6,20 +6,24 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from fxfuse.ir.conditions import Flag, leaves_of
+from fxfuse.ir.conditions import Flag, axes_of, leaves_of
+from fxfuse.ir.findings import Decline
+from fxfuse.ir.index import axes_in
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
+from fxfuse.kernels.attention.design import head_obstacle
 from fxfuse.kernels.attention.reference import for_each_query_head
 from fxfuse.kernels.window_attention.causal import causal_sdpa
 from fxfuse.kernels.window_attention.design import CAUSAL_SDPA, implementation
 from fxfuse.kernels.window_attention.op import window_attention as attend
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
-from fxfuse.passes.prove.distances import axes_of
+from fxfuse.passes.lift.band_scores import BAND_APPLY
 from fxfuse.passes.rules.attention.banded import with_band_ops
-from fxfuse.passes.rules.attention.cost import as_written, flash_cost
+from fxfuse.passes.rules.attention.cost import as_written, count_scores, flash_cost
 from fxfuse.passes.rules.attention.endings import Attention, attention_at
 from fxfuse.passes.rules.attention.operands import AttentionOperands, before_repeats, operands_of
+from fxfuse.passes.rules.attention.over_band import attention_over_band, has_band_scores
 from fxfuse.passes.rules.attention.scores import (
     Bias,
     Scores,
@@ -29,13 +33,16 @@ from fxfuse.passes.rules.attention.scores import (
     with_scalings,
 )
 from fxfuse.passes.rules.attention.window import WindowMask, has_positions, window_of
-from fxfuse.passes.site import Decline, Proposal, Site, describe
+from fxfuse.passes.site import Proposal, Site, describe
+from fxfuse.planner.cost import holding
 
 _BLOCK = 64  # a block of queries reaches about this many more keys than one query does
 
 
 def window_attention(site: Site) -> Proposal | None:
     attention = attention_at(site)
+    if attention and has_band_scores(attention):
+        return None  # `band_attention` starts from the product with the values
     found = attention and scores_and_biases(site, attention)
     if attention and not found and has_positions(attention) and _has_escaped(attention):
         raise Decline("other code also reads the scores, so they would still be built", attention.op)
@@ -51,16 +58,34 @@ def window_attention(site: Site) -> Proposal | None:
     if reader := reader_of_scores(site, attention, scores):
         raise Decline(f"{describe(reader)} also reads the scores, so they would still be built", attention.op)
     obstacle = _obstacle(attention, scores, biases, reader_of_weights(site, attention))
-    if not obstacle:
-        scores = with_scalings(site, scores)
-    scores = replace(scores, k=before_repeats(site, scores.k))
-    values = attention.values and before_repeats(site, attention.values)
-    window = window_of(site, attention, scores.dtype)
-    operands = operands_of(site, attention, scores, values, window.band.queries)
+    operands, window = _proved(site, attention, scores if obstacle else with_scalings(site, scores))
     if obstacle:
         return with_band_ops(site, attention, operands, window, biases, obstacle)
     site.sweep.considered.add(attention.op)
     return _fused(site, attention, operands, window)
+
+
+def band_attention(site: Site) -> Proposal | None:
+    """For the band ops that the band rule has put in, or that the user calls."""
+    apply = site.ops[-1]
+    found = attention_over_band(site, apply) if apply.name == BAND_APPLY else None
+    if found is None:
+        return None
+    attention, scores = found
+    if reader := reader_of_scores(site, attention, scores) or reader_of_weights(site, attention):
+        reason = f"{describe(reader)} also reads the scores or the weights, so the band ops stay"
+        raise Decline(reason, attention.op)
+    depths = site.count(axes_in(scores.depth)), site.facts.example(site.value.shape[-1])
+    if apply["kernels"] == "triton" and (obstacle := head_obstacle(*depths)):
+        raise Decline(obstacle, attention.op)
+    return _fused(site, attention, *_proved(site, attention, scores))
+
+
+def _proved(site: Site, attention: Attention, scores: Scores) -> tuple[AttentionOperands, WindowMask]:
+    scores = replace(scores, k=before_repeats(site, scores.k))
+    values = attention.values and before_repeats(site, attention.values)
+    window = window_of(site, attention, scores.dtype)
+    return operands_of(site, attention, scores, values, window.band.queries), window
 
 
 def _has_escaped(attention: Attention) -> bool:
@@ -95,11 +120,16 @@ def _obstacle(attention: Attention, scores: Scores, biases: list[Bias], reader: 
 
 def _fused(site: Site, attention: Attention, operands: AttentionOperands, window: WindowMask) -> Proposal:
     left, right, shift = window.reach(site, operands)
-    example, step, kernels = site.facts.example, window.band.step, site.options.kernels
+    example, step = site.facts.example, window.band.step
+    kernels = attention.band_apply["kernels"] if attention.band_apply else site.options.kernels
     queries, keys = site.count(operands.queries), site.count(operands.keys)
-    before = as_written(site, attention, operands)
     after = flash_cost(site, operands, min(window.keys_per_query(site, operands) + _BLOCK, keys))
-    site.require_gain(before, after)
+    if attention.band_apply:  # they do the same products and store the band twice, so this always gains
+        band = count_scores(site, operands, example(attention.band_apply["p"].shape[-1]))
+        before = after + holding(2 * band * operands.dtype.itemsize)
+    else:
+        before = as_written(site, attention, operands)
+        site.require_gain(before, after)
 
     def attended(emit: Emitter, v: Tensor) -> Tensor:
         q, scale = operands.q(emit), float(operands.scores.scale.scale)

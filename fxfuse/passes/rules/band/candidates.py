@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import Callable
 
 from fxfuse.ir.values import Op, Storage, Value
-from fxfuse.passes.algebra.sources import MOVES, TOTALS, is_boolean
-from fxfuse.passes.algebra.steps import is_pointwise
+from fxfuse.passes.algebra.sources import TOTALS
 from fxfuse.passes.lift.assembly import GATHERS, JOINS
-from fxfuse.passes.lift.pointwise import CASTS
-from fxfuse.passes.lift.reader import producer, values_behind
+from fxfuse.passes.lift.origins import MOVES, is_boolean, producer, values_behind
+from fxfuse.passes.lift.pointwise import CASTS, is_pointwise
 from fxfuse.passes.lift.views import DIAGONALS
 
 PADS = frozenset(("pad", "constant_pad_nd"))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from fxfuse.ir.findings import Decline
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
 from fxfuse.passes.algebra.as_written import cost_as_written
 from fxfuse.passes.algebra.readers import keepers_of
 from fxfuse.passes.lift.products import MATMULS
 from fxfuse.passes.rules.band.match import BandProduct, Code
-from fxfuse.passes.site import Decline, Proposal, Site, describe
+from fxfuse.passes.site import Proposal, Site, describe
 from fxfuse.planner.cost import Cost, holding, loop_cost
 
 _LOOP_SLOWDOWN = 3  # of a loop over offsets under Inductor, against one multiply and sum of windows

@@ -1,22 +1,23 @@
-"""A matmul whose one operand is zero outside a band, by a mask or by a pad-and-view skew."""
+"""Bands within a dense matrix: a masked operand of a matmul, or entries picked from a product."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from fxfuse.ir.conditions import TRUE, in_range, negation, without_flags
+from fxfuse.ir.conditions import TRUE, Flag, axes_of, in_range, leaves_of, negation, without_flags
 from fxfuse.ir.index import Index, axes_in, bind
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element, Gathered
 from fxfuse.ir.values import Op, Value
 from fxfuse.passes.algebra.branches import gathered
 from fxfuse.passes.algebra.paths import paths_of
+from fxfuse.passes.algebra.support import Support
 from fxfuse.passes.lift.views import DIAGONALS
+from fxfuse.passes.prove.diagonals import diagonals_of, flat
 from fxfuse.passes.rules.band.keys import Keys
 from fxfuse.passes.rules.band.match import BandProduct, Code, Matcher, code_of, leaves
 from fxfuse.passes.rules.band.operands import row_operand
 from fxfuse.passes.rules.band.reading import Case, Reading
-from fxfuse.passes.rules.band.support import axes_of, diagonals_of, flat, has_flag_over, support_of
 from fxfuse.passes.rules.band.weights import Weights
 
 
@@ -37,12 +38,13 @@ def _sheared(
 ) -> Code | None:
     """Sums over the band's columns in place of the matrix's."""
     site, (loop,) = matcher.site, dense.loops
-    flagged = support_of(site.reader, weights)
+    flagged = Support(site.reader).of(weights)
     support, own = without_flags(flagged), [axis for axis in weights.axes if axis not in values.axes]
     rows = tuple(axis for axis in root.axes if axis in own and axis in axes_of(support))
     band = diagonals_of(site.facts, support, rows, loop) if rows else None
     if band is None:
-        matcher.reads_data |= not rows and has_flag_over(flagged, own, loop.axes)
+        flags = (axes_of(leaf) for leaf in leaves_of(flagged) if isinstance(leaf, Flag))
+        matcher.reads_data |= not rows and any(axes & set(own) and axes & set(loop.axes) for axes in flags)
         return None
     columns = Index.over(len(band))
     place = flat(rows) + columns * band.step + band.start

@@ -107,7 +107,7 @@ class BandProduct:
             off_ends = self._off_ends(out, y)
             for step in steps:
                 # An infinite stand-in, such as log(0), would give the step's tensor a NaN gradient.
-                if self.site.mode.grad and any(isinstance(x, Element) for x in step.operands):
+                if self.site.mode.grad and step.reads_a_tensor:
                     out = out.masked_fill(off_ends, 1)
                 out = after_steps(emit, out, (step,))
             out = out.masked_fill(off_ends, keys.fill)
@@ -136,7 +136,7 @@ def operand_tensor(operand: Operand, emit: Emitter) -> Labeled:
 
 
 def code_of(operand: Operand) -> Code:
-    is_curved = not all(step.is_scaling or step.name == "cast" for step in operand.steps)
+    is_curved = not all(step.is_linear for step in operand.steps)
     return Code(
         operand.element, partial(operand_tensor, operand), (operand.element.value,), is_curved=is_curved
     )

@@ -9,12 +9,13 @@ import torch
 from fxfuse.ir.conditions import Conditions
 from fxfuse.ir.index import Axis, Index, axes_in, bind
 from fxfuse.ir.sizes import product
-from fxfuse.ir.terms import Element, Gathered, Pointwise, Reduce, Term
+from fxfuse.ir.terms import Element, Gathered, Pointwise, Reduce, Term, is_sum
 from fxfuse.ir.values import Op
 from fxfuse.passes.algebra.paths import Path, paths_of
 from fxfuse.passes.algebra.sources import holds
 from fxfuse.passes.algebra.steps import Steps, cast_to, folded
-from fxfuse.passes.lift.reader import Reader, producer
+from fxfuse.passes.lift.origins import producer
+from fxfuse.passes.lift.reader import Reader
 from fxfuse.passes.prove.prover import never
 
 Fill = float | None  # None is what the steps make of a zero, where that is known only at run time
@@ -45,7 +46,7 @@ class Reading:
 
     def _add_case(self, path: Path) -> bool:
         total = path.end
-        if not isinstance(total, Reduce):
+        if not is_sum(total):
             if (number := path.constant(self.reader)) is not None:
                 self.constants.append((path.conditions, number))
             return number is not None
@@ -96,7 +97,7 @@ def _size(loop: Index) -> object:
 
 
 def _is_linear(steps: Steps, dtype: torch.dtype) -> bool:
-    return all((step.is_scaling or step.name == "cast") and holds(step.dtype, dtype) for step in steps)
+    return all(step.is_linear and holds(step.dtype, dtype) for step in steps)
 
 
 def substituted(body: Term, values: dict[Axis, Index]) -> Term:

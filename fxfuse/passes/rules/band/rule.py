@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from fxfuse.ir.findings import Decline
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element, Gathered
 from fxfuse.ir.values import Op
@@ -18,7 +19,7 @@ from fxfuse.passes.rules.band.forms import gathered_band, masked_apply, one_of_t
 from fxfuse.passes.rules.band.match import Code, Matcher
 from fxfuse.passes.rules.band.reading import Reading
 from fxfuse.passes.rules.band.summands import summed_apply
-from fxfuse.passes.site import Decline, Proposal, Site
+from fxfuse.passes.site import Proposal, Site
 
 Form = Callable[[Matcher, Element], Code | None]
 _LONG_CHAIN, _RETRIES = 16, 3

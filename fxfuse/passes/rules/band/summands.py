@@ -16,7 +16,8 @@ from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.edit.tables import combined
 from fxfuse.passes.lift.integers import constant_of
-from fxfuse.passes.lift.reader import Reader, producer
+from fxfuse.passes.lift.origins import producer
+from fxfuse.passes.lift.reader import Reader
 from fxfuse.passes.rules.band.match import Code, Matcher
 from fxfuse.passes.rules.band.reading import Reading
 

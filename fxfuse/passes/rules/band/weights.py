@@ -9,20 +9,20 @@ from typing import Any
 
 import torch
 
-from fxfuse.ir.conditions import TRUE, Condition, has_flags, negation
-from fxfuse.ir.terms import Choice, Element, Number, Position, Reduce, Term
+from fxfuse.ir.conditions import TRUE, Condition, Conditions, has_flags, negation
+from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Position, Term, is_sum
 from fxfuse.ir.values import Value
-from fxfuse.passes.algebra.steps import call_of
 from fxfuse.passes.edit.tables import Tables, combined
 from fxfuse.passes.lift.assembly import choice
 from fxfuse.passes.lift.integers import condition_of
-from fxfuse.passes.lift.reader import producer
+from fxfuse.passes.lift.origins import producer
+from fxfuse.passes.lift.pointwise import evaluated
 from fxfuse.passes.prove.prover import never
 from fxfuse.passes.rules.band.match import Code, Matcher
 from fxfuse.passes.rules.band.reading import Reading
 from fxfuse.passes.site import Site
 
-Plan = Callable[[Tables], Any]  # gives a labeled tensor or a number
+Recipe = Callable[[Tables], Any]  # gives a labeled tensor or a number
 _DEPTH = 12
 _MOST_TERMS = 200
 _HARMLESS = 0.5  # a score off the ends at which logarithms and reciprocals keep their gradients finite
@@ -38,12 +38,12 @@ class Weights:
         self._terms = 0
 
     def code(self, element: Element) -> Code:
-        plan, device = self._element(element, (self.needed,), _DEPTH), element.value.fake.device
+        recipe, device = self._element(element, (self.needed,), _DEPTH), element.value.fake.device
         values = (*self.values, *(value for code in self.inner for value in code.values))
         matches = tuple(match for code in self.inner for match in code.matches)
-        return Code(element, lambda emit: plan(Tables(emit, device)), values, matches)
+        return Code(element, lambda emit: recipe(Tables(emit, device)), values, matches)
 
-    def _element(self, element: Element, given: tuple[Condition, ...], depth: int) -> Plan:
+    def _element(self, element: Element, given: Conditions, depth: int) -> Recipe:
         known = len(self.values), len(self.inner)
         if element.dtype == torch.bool and not has_flags(condition := condition_of(self.reader, element)):
             return lambda tables: tables.condition(condition)
@@ -53,30 +53,30 @@ class Weights:
         # Off the ends a position is clamped like any tensor, or it could be a zero that the code divides by.
         opens = not (op and op.name == "arange") if unsure else not element.is_plain
         if opens and depth and self._terms < _MOST_TERMS:
-            if plan := self._opened(element, given, depth - 1):
-                return plan
+            if recipe := self._opened(element, given, depth - 1):
+                return recipe
             del self.values[known[0] :], self.inner[known[1] :]
         self.values.append(element.value)
         return self._shielded(element.value, lambda tables: tables.element(element, unsure))
 
-    def _shielded(self, value: Value, plan: Plan) -> Plan:
+    def _shielded(self, value: Value, recipe: Recipe) -> Recipe:
         """No gradient comes back from off the ends, where an overflow would turn its zero into NaN."""
         if self.needed == TRUE or not self.site.may_train(value) or not value.dtype.is_floating_point:
-            return plan
+            return recipe
         return lambda tables: combined(
             lambda x, needed: torch.where(needed, x, x.detach()),
-            [plan(tables), tables.condition(self.needed)],
+            [recipe(tables), tables.condition(self.needed)],
         )
 
-    def _opened(self, element: Element, given: tuple[Condition, ...], depth: int) -> Plan | None:
+    def _opened(self, element: Element, given: Conditions, depth: int) -> Recipe | None:
         term = self.reader.define(element)
         if isinstance(term, Element):
             return self._element(term, given, depth + 1)
-        if isinstance(term, Reduce):
+        if is_sum(term):
             return self._scores(element)
-        return self._term(term, given, depth) if term else self._pointwise(element, given, depth)
+        return self._term(term, given, depth) if term else None
 
-    def _term(self, term: Term, given: tuple[Condition, ...], depth: int) -> Plan | None:
+    def _term(self, term: Term, given: Conditions, depth: int) -> Recipe | None:
         if isinstance(term, Element):
             return self._element(term, given, depth)
         if isinstance(term, Number):
@@ -85,21 +85,21 @@ class Weights:
             return lambda tables: tables.index(term.index)
         if isinstance(term, Choice):
             return self._choice(term, given, depth)
-        return self._pointwise(term, given, depth)
+        return self._pointwise(term, given, depth) if isinstance(term, Pointwise) else None
 
-    def _pointwise(self, term: Term, given: tuple[Condition, ...], depth: int) -> Plan | None:
-        call = call_of(self.reader, term)
-        operands = [self._term(x, given, depth) for x in call.operands if x] if call else []
-        plans = [plan for plan in operands if plan]
-        if not call or len(plans) < len(operands):
+    def _pointwise(self, term: Pointwise, given: Conditions, depth: int) -> Recipe | None:
+        recipes = [recipe for operand in term.operands if (recipe := self._term(operand, given, depth))]
+        if len(recipes) < len(term.operands):
             return None
-        if isinstance(call.operands[0], Number):
-            first = plans[0]
-            dtype = call.dtype if call.dtype != torch.bool or len(plans) == 1 else torch.float64
-            plans[0] = lambda tables: tables.number(first(tables), dtype)
-        return lambda tables: combined(lambda *xs: call.run(xs), [plan(tables) for plan in plans])
+        if isinstance(term.operands[0], Number):
+            first = recipes[0]
+            dtype = term.dtype if term.dtype != torch.bool or len(recipes) == 1 else torch.float64
+            recipes[0] = lambda tables: tables.number(first(tables), dtype)
+        return lambda tables: combined(
+            lambda *xs: evaluated(term, xs), [recipe(tables) for recipe in recipes]
+        )
 
-    def _choice(self, term: Choice, given: tuple[Condition, ...], depth: int) -> Plan | None:
+    def _choice(self, term: Choice, given: Conditions, depth: int) -> Recipe | None:
         picks = term.condition
         decides = condition_of(self.reader, picks) if isinstance(picks, Element) else picks
         for taken, branch in ((decides, term.then), (negation(decides), term.otherwise)):
@@ -108,12 +108,12 @@ class Weights:
         then, otherwise = self._term(term.then, given, depth), self._term(term.otherwise, given, depth)
         if not (then and otherwise):
             return None
-        which: Plan = partial(Tables.condition, condition=decides)
+        which: Recipe = partial(Tables.condition, condition=decides)
         if isinstance(picks, Element):
             which = self._element(picks, given, depth)
         return lambda tables: combined(torch.where, [which(tables), then(tables), otherwise(tables)])
 
-    def _scores(self, element: Element) -> Plan | None:
+    def _scores(self, element: Element) -> Recipe | None:
         code = next((code for code in self.inner if code.element == element), None)
         if code is None:
             reading = Reading(self.reader)

@@ -14,7 +14,8 @@ import torch
 from fxfuse.ir.values import Op
 from fxfuse.kernels.contraction.op import accumulator_for
 from fxfuse.passes.algebra.product import Product
-from fxfuse.passes.algebra.sources import TOTALS, is_move
+from fxfuse.passes.algebra.sources import TOTALS
+from fxfuse.passes.lift.origins import is_move
 
 _TWICE_AS_WIDE = {
     torch.float16: torch.float32,

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from fxfuse.errors import MemoryBudgetError
+from fxfuse.ir.findings import Decline
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
 from fxfuse.passes.algebra.as_written import cost_as_written, is_unplanned_einsum, memory_order_of
@@ -19,7 +20,7 @@ from fxfuse.passes.lift.products import MATMULS
 from fxfuse.passes.lift.views import BROADCASTS, SLICES
 from fxfuse.passes.rules.contraction.choose import Chooser
 from fxfuse.passes.rules.contraction.variants import OPENABLE, Spread, Variants, products_in, variants_of
-from fxfuse.passes.site import Decline, Proposal, Site
+from fxfuse.passes.site import Proposal, Site
 from fxfuse.planner.choice import Trade
 from fxfuse.planner.cost import Cost
 

@@ -9,9 +9,9 @@ from fxfuse.ir.values import Op
 from fxfuse.passes.algebra.expander import PRODUCTS, Expander
 from fxfuse.passes.algebra.product import Product, product_of
 from fxfuse.passes.algebra.readers import other_reader
-from fxfuse.passes.algebra.sources import holds, is_move, rounds_on_purpose
+from fxfuse.passes.algebra.sources import holds, rounds_on_purpose
+from fxfuse.passes.lift.origins import is_move, producer
 from fxfuse.passes.lift.pointwise import CASTS
-from fxfuse.passes.lift.reader import producer
 from fxfuse.passes.rules.outer_linear.roles import roles_of
 from fxfuse.passes.site import Site, describe
 

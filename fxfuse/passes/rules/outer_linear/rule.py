@@ -7,6 +7,7 @@ import math
 import torch
 
 from fxfuse.errors import MemoryBudgetError
+from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import axes_in
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
@@ -24,7 +25,7 @@ from fxfuse.passes.lift.views import RESHAPES
 from fxfuse.passes.rules.outer_linear.descent import chunks_of
 from fxfuse.passes.rules.outer_linear.fusion import Fusion, fusion_of
 from fxfuse.passes.rules.outer_linear.near_miss import obstacle
-from fxfuse.passes.site import Decline, Proposal, Site
+from fxfuse.passes.site import Proposal, Site
 from fxfuse.planner.cost import Cost, loop_cost
 from fxfuse.planner.machine import Machine
 

@@ -9,16 +9,16 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
-from fxfuse.internals.aten import is_pure_pointwise
 from fxfuse.internals.fakes import tensors_in
 from fxfuse.ir.sizes import product
 from fxfuse.ir.values import Op, Value
-from fxfuse.passes.algebra.sources import is_move
 from fxfuse.passes.driver import Driver
 from fxfuse.passes.edit.editor import Editor
 from fxfuse.passes.flow.flow import Flow
 from fxfuse.passes.flow.targets import name_of
 from fxfuse.passes.lift.assembly import GATHERS
+from fxfuse.passes.lift.origins import is_move
+from fxfuse.passes.lift.pointwise import is_pointwise
 from fxfuse.passes.rules.segment.repeated import repeats_by_lengths
 from fxfuse.passes.shape_prop import fake_of
 
@@ -60,7 +60,7 @@ def _needs_all_rows(op: Op, others: list[Value]) -> bool:
         return True
     if op.name == "einsum":
         return len(op.reads) == 2 and any(product(x.shape) == product(op.result.shape) for x in others)
-    return is_pure_pointwise(op.target) and any(x.shape == op.result.shape for x in others)
+    return is_pointwise(op) and any(x.shape == op.result.shape for x in others)
 
 
 def _keeps_rows_apart(op: Op, own: list[Value]) -> bool:
@@ -68,7 +68,7 @@ def _keeps_rows_apart(op: Op, own: list[Value]) -> bool:
         return op.first not in own
     if is_move(op):
         return op.name == "expand" or product(op.result.shape) == product(op.first.shape)
-    return is_pure_pointwise(op.target)
+    return is_pointwise(op)
 
 
 def _reads(flow: Flow, node: Node, values: set[Value]) -> bool:

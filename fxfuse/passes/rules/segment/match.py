@@ -11,7 +11,7 @@ from torch import Tensor
 from fxfuse.ir.index import Axis, Index, axes_in
 from fxfuse.ir.sizes import Size, product
 from fxfuse.ir.terms import Element
-from fxfuse.ir.values import Op, Value
+from fxfuse.ir.values import Op
 from fxfuse.kernels.segment.op import scale_segments
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
@@ -21,12 +21,6 @@ from fxfuse.passes.lift.pointwise import DIVIDES, MULTIPLIES
 def is_scaling(op: Op) -> bool:
     is_exact = op.args.get("rounding_mode") is None
     return op.name in MULTIPLIES or (op.name in DIVIDES and is_exact)
-
-
-def broadcast(value: Value, index: tuple[Index, ...], time: int) -> Element:
-    """The element of an operand that a pointwise op reads for this index of its result."""
-    entries = zip(index[len(index) - value.ndim :], value.shape)
-    return Element(value, tuple(Index() if size == 1 else entry for entry, size in entries), time)
 
 
 @dataclass(frozen=True)

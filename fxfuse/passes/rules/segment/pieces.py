@@ -6,16 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import Index
 from fxfuse.ir.terms import Element, Number
 from fxfuse.ir.values import Op, Value
 from fxfuse.passes.algebra.readers import keepers_of
+from fxfuse.passes.lift.origins import producer
 from fxfuse.passes.lift.pointwise import DIVIDES
-from fxfuse.passes.lift.reader import producer, whole
+from fxfuse.passes.lift.reader import whole
+from fxfuse.passes.lift.request import broadcast
 from fxfuse.passes.rules.segment.cuts import Frame, consecutive
 from fxfuse.passes.rules.segment.listed import Weight, listed_segments, weight_along
-from fxfuse.passes.rules.segment.match import SegmentScaling, broadcast, is_scaling
-from fxfuse.passes.site import Decline, Site, describe
+from fxfuse.passes.rules.segment.match import SegmentScaling, is_scaling
+from fxfuse.passes.site import Site, describe
 
 
 @dataclass(frozen=True)

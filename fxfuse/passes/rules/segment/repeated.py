@@ -8,22 +8,21 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fxfuse.internals.aten import call_again, is_pure_pointwise
 from fxfuse.ir.index import Index, axes_in, radix_axes, unflatten
 from fxfuse.ir.sizes import product
-from fxfuse.ir.terms import Element, Gathered, Joined
+from fxfuse.ir.terms import Element, Gathered, Joined, Term
 from fxfuse.ir.values import Op, Value
-from fxfuse.passes.algebra.sources import is_move
+from fxfuse.passes.algebra.steps import Steps, after_steps, as_step
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.lift.assembly import GATHERS, JOINS
 from fxfuse.passes.lift.integers import position_of
-from fxfuse.passes.lift.pointwise import CASTS
-from fxfuse.passes.lift.reader import producer, values_behind
+from fxfuse.passes.lift.origins import is_move, producer, values_behind
+from fxfuse.passes.lift.pointwise import CASTS, is_pointwise
 from fxfuse.passes.lift.request import replaced
 from fxfuse.passes.lift.views import BROADCASTS
 from fxfuse.passes.rules.segment.listed import listed_segments, weight_along
-from fxfuse.passes.rules.segment.match import Segments, broadcast
+from fxfuse.passes.rules.segment.match import Segments
 from fxfuse.passes.site import Site
 
 _MOST_OPS = 48
@@ -41,7 +40,7 @@ def _maps_elements(op: Op) -> bool:
     if op.name in CASTS:
         return op.first.fake.device == op.result.fake.device
     is_safe = op.result.dtype.is_floating_point or op.name in _SAFE_ON_INTEGERS
-    return is_pure_pointwise(op.target) and is_safe and len(op.results) == 1 and not op.first.dtype.is_complex
+    return is_pointwise(op) and is_safe and not op.first.dtype.is_complex
 
 
 def may_be_repeated(value: Value, time: int) -> bool:
@@ -67,11 +66,11 @@ def repeated_segments(site: Site, element: Element) -> Segments | None:
     if repeats_by_lengths(op):
         reader.passed.add(op)
         return _interleaved(site, op, element)
-    if _maps_elements(op):
-        reader.passed.add(op)
-        inner = repeated_segments(site, broadcast(op.first, element.index, op.time))
-        return inner and _mapped(site, op, inner)
     term = reader.define(element)
+    if term and _maps_elements(op):
+        steps, source = _steps_in(term)
+        inner = repeated_segments(site, source) if isinstance(source, Element) else None
+        return inner and _mapped(site, steps, inner)
     if isinstance(term, Gathered):
         return _gathered(site, term)
     return _joined(site, term) if isinstance(term, Joined) else None
@@ -154,24 +153,30 @@ def _joined(site: Site, term: Joined) -> Segments | None:
     return found if _fits(found.rows, found.others) else None
 
 
-def _mapped(site: Site, op: Op, inner: Segments) -> Segments:
+def _steps_in(term: Term) -> tuple[Steps, Term]:
+    """Those of one op, of which `clamp` has two, and what they start from."""
+    steps: Steps = ()
+    while step := as_step(term):
+        steps, term = (step, *steps), step.operand
+    return steps, term
+
+
+def _mapped(site: Site, steps: Steps, inner: Segments) -> Segments:
     """Moves a function of each element from the rows to the segments."""
-    dtype = op.result.dtype
+    dtype, is_cast = steps[-1].dtype, steps[-1].name == "cast"
 
     def weights(emit: Emitter) -> Labeled:
         labeled = inner.weights(emit)
         tensor = labeled.tensor
-        if op.name not in CASTS:
+        if not is_cast:
             if site.mode.grad and tensor.is_floating_point():  # an empty segment's zero gradient stays zero
                 used = emit.ungrouped(inner.lengths(emit).to(tensor.device) != 0, [axes_in([inner.segment])])
                 tensor = tensor.where(used.aligned(labeled.axes), tensor.detach())
-            tensor = tensor.to(torch.promote_types(tensor.dtype, dtype))  # autocast may have widened it
-            tensor = call_again(op.target, {**op.args, next(iter(op.args)): tensor})
+            wide = torch.promote_types(tensor.dtype, dtype)  # `_rounded` may have left the weights wide
+            tensor = after_steps(emit, tensor, tuple(replace(step, dtype=wide) for step in steps))
         return labeled._replace(tensor=_rounded(tensor, dtype, site.mode.grad))
 
-    return replace(
-        inner, weights=weights, are_ids=inner.are_ids and op.name in CASTS and dtype == torch.int64
-    )
+    return replace(inner, weights=weights, are_ids=inner.are_ids and is_cast and dtype == torch.int64)
 
 
 def _rounded(weights: Tensor, dtype: torch.dtype, grad: bool) -> Tensor:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from fxfuse.internals.guards import can_guard_apart, guard_apart
+from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import axes_in
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
@@ -18,14 +19,14 @@ from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.lift.pointwise import DIVIDES
 from fxfuse.passes.lift.reader import Reader
-from fxfuse.passes.lift.request import replaced
+from fxfuse.passes.lift.request import broadcast, replaced
 from fxfuse.passes.rules.segment.cost import Costs
 from fxfuse.passes.rules.segment.cuts import Frame, consecutive
-from fxfuse.passes.rules.segment.match import SegmentScaling, broadcast, is_scaling
+from fxfuse.passes.rules.segment.match import SegmentScaling, is_scaling
 from fxfuse.passes.rules.segment.pieces import joined_match, product_behind
 from fxfuse.passes.rules.segment.repeated import may_be_repeated, repeated_segments
 from fxfuse.passes.rules.segment.writes import Loop, bystanders, in_place_match, loop_ending_at
-from fxfuse.passes.site import Decline, Proposal, Site, describe
+from fxfuse.passes.site import Proposal, Site, describe
 from fxfuse.planner.cost import Cost
 
 _CATS = ("cat", "concat", "concatenate")

@@ -9,6 +9,7 @@ from itertools import takewhile
 import torch
 
 from fxfuse.internals.symbols import size_of
+from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import Index
 from fxfuse.ir.sizes import Size, tidy
 from fxfuse.ir.terms import Number
@@ -17,7 +18,7 @@ from fxfuse.passes.rules.segment.cuts import Cuts, cuts_of, frame_of
 from fxfuse.passes.rules.segment.listed import Weight, is_unchanged_but_for, listed_segments
 from fxfuse.passes.rules.segment.match import SegmentScaling, is_scaling
 from fxfuse.passes.rules.segment.pieces import Scaled, product_behind, scaled_by
-from fxfuse.passes.site import Decline, Site, describe
+from fxfuse.passes.site import Site, describe
 
 
 @dataclass(frozen=True)
