@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fxfuse.planner.blocks import (
+    CPU_BLOCK_BYTES,
+    block_bytes,
+)
 from fxfuse.planner.cost import Cost
-from fxfuse.planner.machine import CPU_BLOCK_BYTES, Machine
+from fxfuse.planner.machine import Machine
 from fxfuse.units import MIB, in_bytes, in_seconds
 
 _LEAST_GAIN, _LEAST_GAIN_SECONDS = 0.2, 20e-6  # a smaller one is within the model's error
@@ -33,7 +37,7 @@ class Trade:
     @property
     def raises_the_peak(self) -> bool:
         # Code may hold one more block. A GPU's is so large that it must be earned.
-        block, is_far_faster = self.machine.block_bytes, 2 * self.after.seconds <= self.before.seconds
+        block, is_far_faster = block_bytes(self.machine.on_gpu), 2 * self.after.seconds <= self.before.seconds
         allowed = block if is_far_faster else CPU_BLOCK_BYTES, block // _SAVED_SHARE
         return any(after > before + room for (before, after), room in zip(self._memory, allowed))
 

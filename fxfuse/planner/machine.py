@@ -8,10 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fxfuse.planner import rates
-from fxfuse.units import MIB
 
-# A CPU's block should stay in cache. A GPU's is large: one that fits L2 takes less time than its launches.
-CPU_BLOCK_BYTES, GPU_BLOCK_BYTES = 40 * MIB, 240 * MIB
 _HUGE_PAGE_FAULTS = 0.3  # of the time that small pages take
 _LEAST_ONEDNN_GAIN = 1.25  # it cannot write into a given tensor, so a smaller one is lost to copies
 
@@ -38,11 +35,6 @@ class Machine:
     @property
     def runs_triton(self) -> bool:
         return self.family in ("sm_80", "sm_90", "rocm")
-
-    @property
-    def block_bytes(self) -> int:
-        """The scratch that one block of an op may hold."""
-        return GPU_BLOCK_BYTES if self.on_gpu else CPU_BLOCK_BYTES
 
     def with_huge_pages(self) -> Machine:
         """For the results of fxfuse's own ops."""

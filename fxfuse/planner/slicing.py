@@ -7,8 +7,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from fxfuse.errors import MemoryBudgetError
+from fxfuse.planner.blocks import (
+    count_of,
+)
 from fxfuse.planner.cost import Cost, loop_cost
+from fxfuse.planner.design import fastest_within
 from fxfuse.planner.machine import Machine
 from fxfuse.planner.network import Network
 from fxfuse.planner.plan import Plan, plan_for, ranked_plans
@@ -29,21 +32,11 @@ class Slicing:
 
 @functools.lru_cache(maxsize=1024)
 def slicing_for(network: Network, machine: Machine, budget: int) -> Slicing:
-    """The fastest that fits."""
-    fitting = [s for s in _slicings(network, machine) if s.cost.scratch_bytes <= budget]
-    if not fitting:
-        raise unmet(budget, least_budget(network, machine))
-    return min(fitting, key=lambda slicing: slicing.cost.seconds)
+    return fastest_within(_slicings(network, machine), lambda x: x.cost, budget, "this contraction")
 
 
 def least_budget(network: Network, machine: Machine) -> int:
     return min(slicing.cost.scratch_bytes for slicing in _slicings(network, machine))
-
-
-def unmet(budget: int, least: int) -> MemoryBudgetError:
-    return MemoryBudgetError(
-        f"memory_budget is {budget} bytes, but the least that this contraction can meet is {least} bytes"
-    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -82,7 +75,7 @@ def _worth(before: Cost, after: Cost) -> float:
 def _sliced(whole: Plan, sizes: tuple[int, ...], machine: Machine) -> Slicing:
     network = whole.network
     plan = plan_for(replace(network, sizes=sizes), whole.order, machine)
-    counts = [-(total // -size) for total, size in zip(network.sizes, sizes)]
+    counts = list(map(count_of, network.sizes, sizes))
     blocks, result = math.prod(counts), plan.network.bytes(network.output)
     sums_blocks = any(count > 1 for label, count in enumerate(counts) if label not in network.output)
     # A block's result, and its running sum in fp32 or wider.

@@ -5,7 +5,6 @@ Tensors are `[B, H, length, D]` in fp32 or fp64; k and v may have fewer heads.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator
 
@@ -14,6 +13,9 @@ from torch import Tensor
 
 from fxfuse.internals.attention import cpu_flash, cpu_flash_backward
 from fxfuse.kernels.matmul import Factor
+from fxfuse.planner.blocks import (
+    boxes,
+)
 
 Heads = tuple[slice, slice]  # some heads of some batch entries
 LOG2_E = math.log2(math.e)
@@ -21,19 +23,11 @@ LEAST_MASS = 2.0**-30  # under a smaller sum, weights times values come near to 
 LARGEST_EXACT_LOGIT = 2.0**12  # the flash backward rounds a logit otherwise than its forward did
 
 
-def step_elements(like: Tensor) -> int:
-    """How many scores a step may hold: few enough to stay in cache, or on a GPU to outlast its launches."""
-    return 2**19 * min(max(torch.get_num_threads(), 2), 4) if like.is_cpu else 2**23
-
-
 def head_groups(q: Tensor, k: Tensor, most: int) -> Iterator[tuple[Heads, Heads]]:
     """Indices into q and into k that take up to `most` key heads at a time, and at least one."""
-    batch, key_heads = k.shape[:2]
-    group = q.shape[1] // key_heads
-    entries, heads = max(most // key_heads, 1), max(most, 1)
-    for b, h in itertools.product(range(0, batch, entries), range(0, key_heads, heads)):
-        some = slice(b, b + entries)
-        yield (some, slice(h * group, (h + heads) * group)), (some, slice(h, h + heads))
+    group = q.shape[1] // k.shape[1]
+    for entries, heads in boxes(k.shape[:2], most):
+        yield (entries, slice(heads.start * group, heads.stop * group)), (entries, heads)
 
 
 def by_key_head(x: Tensor, k: Tensor) -> Tensor:

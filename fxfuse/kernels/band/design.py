@@ -12,27 +12,19 @@ from fxfuse.kernels.band.arguments import offset_runs
 from fxfuse.kernels.band.cost import Work, cpu_seconds, gpu_seconds
 from fxfuse.kernels.band.parts import Offsets, split_band
 from fxfuse.kernels.dispatch import plans_triton
+from fxfuse.planner.blocks import (
+    step_bytes,
+)
+from fxfuse.planner.cost import Cost, holding
+from fxfuse.planner.design import Design
 from fxfuse.planner.machine import Machine
-from fxfuse.units import MIB
 
-CPU_STEP_BYTES = 6 * MIB  # what one step works on should stay in cache
-GPU_STEP_BYTES = 32 * MIB  # and on a GPU should outlast its launches
 TRITON_BLOCK = 64
 
 
 @dataclass(frozen=True)
-class Design:
-    """`fused_seconds` is the time of the same product as one multiply-and-sum loop of Inductor's."""
-
-    name: str
-    flops: int
-    scratch_bytes: int
-    seconds: float
-    fused_seconds: float
-
-
-def step_bytes(on_gpu: bool) -> int:
-    return GPU_STEP_BYTES if on_gpu else CPU_STEP_BYTES
+class BandDesign(Design):
+    fused: Cost  # of the same product as one multiply-and-sum loop of Inductor's
 
 
 def block_rows(width: int) -> int:
@@ -40,7 +32,7 @@ def block_rows(width: int) -> int:
     return 16 if width < 96 else 32 if width < 768 else 64
 
 
-def describe(
+def design_for(
     batch: int,
     queries: int,
     keys: int,
@@ -51,7 +43,8 @@ def describe(
     kernels: str = "auto",
     *,
     apply: bool = False,
-) -> Design:
+    gradients: int = 0,
+) -> BandDesign:
     """How scores, or apply, run on `batch` sequences of `queries` rows against `[batch, keys, depth]`."""
     triton = plans_triton(dtype, machine.runs_triton, kernels)
     parts = split_band(Offsets(tuple(offset_runs(None, None, offsets)), (1,)), queries, keys)
@@ -74,8 +67,9 @@ def describe(
         dilated=any(abs(run.step) > 1 for run in runs),
     )
     scratch = _sum_bytes(work) + (0 if triton else _blocked_bytes(work, reach, machine.on_gpu))
-    seconds = gpu_seconds(work, machine, triton) if machine.on_gpu else cpu_seconds(work, machine)
-    return Design(name, work.flops(tiled + listed), scratch, *seconds)
+    seconds, fused = gpu_seconds(work, machine, triton) if machine.on_gpu else cpu_seconds(work, machine)
+    cost = Cost(seconds, work.flops(tiled + listed)) + holding(scratch)
+    return BandDesign(name, cost.with_gradients(gradients), Cost(fused).with_gradients(gradients))
 
 
 def _tile_columns(width: int, rows: int, triton: bool) -> int:

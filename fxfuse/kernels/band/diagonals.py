@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from fxfuse.kernels.band.edges import Edge, add_rows, overhang, read_rows
-from fxfuse.kernels.band.steps import Box, boxes, step_elements
 from fxfuse.kernels.dtypes import wide_dtype
+from fxfuse.kernels.memory import step_elements
+from fxfuse.planner.blocks import Box, boxes
 
 
 def _steps(rows: Tensor) -> Iterator[Box]:

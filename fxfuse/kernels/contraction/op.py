@@ -12,6 +12,9 @@ from torch import Tensor
 
 from fxfuse.kernels.contraction.steps import arranged, run_plan
 from fxfuse.kernels.registry import custom_op
+from fxfuse.planner.blocks import (
+    tiles,
+)
 from fxfuse.planner.machine import Machine, family_of, fixed_machine
 from fxfuse.planner.network import Labels, Network
 from fxfuse.planner.plan import Plan
@@ -86,9 +89,8 @@ def _contract(
 
 
 def _blocks(network: Network, plan: Plan, labels: Labels) -> Iterator[dict[int, slice]]:
-    sizes = plan.network.sizes
-    cuts = ([slice(at, at + sizes[n]) for at in range(0, network.sizes[n], sizes[n])] for n in labels)
-    return (dict(zip(labels, block)) for block in itertools.product(*cuts))
+    shape, block = ([each.sizes[label] for label in labels] for each in (network, plan.network))
+    return (dict(zip(labels, tile)) for tile in tiles(shape, block))
 
 
 def _run_block(plan: Plan, operands: list[Tensor], block: dict[int, slice]) -> Tensor:

@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 import functools
-import sys
-from bisect import bisect_right
-from collections.abc import Callable
+import math
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
 import torch
 
-from fxfuse.errors import MemoryBudgetError
 from fxfuse.kernels.dtypes import wide_dtype
-from fxfuse.planner.machine import CPU_BLOCK_BYTES, GPU_BLOCK_BYTES
+from fxfuse.planner.blocks import (
+    block_bytes,
+    count_of,
+    longest_step,
+)
+from fxfuse.planner.cost import Cost, loop_cost
+from fxfuse.planner.design import Design, fastest_within, require_budget
+from fxfuse.planner.machine import Machine, fixed_machine
 
-# What moving one byte costs, in the FLOPs that take as long.
-CPU_FLOPS_PER_BYTE = 4
-GPU_FLOPS_PER_BYTE = 20
-TENSOR_CORE_FLOPS_PER_BYTE = 240
+CPU_PASSES = 4 / 3  # over memory, for a first product that is written and read again largely in cache
+LAUNCHES_PER_BLOCK, LAUNCHES_PER_CALL = 6, 20
 # Against a plain half-precision GEMM.
 ONE_KERNEL_SLOWDOWN = 1.6
 TF32_SLOWDOWN = 3
 
 ALIGNMENT = 16  # Triton loads whole vectors only along sizes that this divides
 PARTIAL_SUMS_SHARE = 8  # a split sum may hold this fraction of the bytes that it reads
+_AT_THESE_SIZES = "outer_linear at these sizes"
 
 
 class Order(Enum):
@@ -59,7 +62,7 @@ LARGEST_TILE = Tile(i=128, m=128, e=32, z=128)
 
 
 def round_up(size: int, multiple: int) -> int:
-    return -(size // -multiple) * multiple
+    return count_of(size, multiple) * multiple
 
 
 def tile_side(size: int) -> int:
@@ -72,7 +75,9 @@ def one_kernel_tile(m: int, e: int, z: int) -> Tile:
 
 
 @dataclass(frozen=True)
-class Design:
+class Schedule:
+    """How one pass runs."""
+
     order: Order
     sizes: Sizes
     block: Sizes
@@ -152,100 +157,113 @@ class Design:
         batch, i, j, m, c, e, z = self.sizes
         return (batch * i * m * e * z, c, j) if self.weight_first else (batch * i * j * c * e, m, z)
 
-    def cost(self) -> float:
-        """The time of the forward pass, in FLOPs of a plain GEMM."""
+    def matmul_seconds(self, machine: Machine) -> float:
+        """Of the forward's two products."""
         batch, i, j, m, c, e, z = self.sizes
+        rate = machine.matmul_rate(self.work_dtype if self.widened else self.dtype)
         if self.order is Order.ONE_KERNEL:
             tile = one_kernel_tile(m, e, z)
             outer = batch * round_up(i, tile.i) * j * c * tile.e * round_up(z, tile.z) // tile.z
-            return ONE_KERNEL_SLOWDOWN * 2 * outer * (tile.m + tile.z)
+            return ONE_KERNEL_SLOWDOWN * 2 * outer * (tile.m + tile.z) / rate
         middle, before, after = self._products()
         p = z if self.weight_first else j
         middle = middle // max(p, 1) * self.padded(p)
-        traffic = middle * self.work_dtype.itemsize
-        if not self.on_gpu:
-            return self.flops + 2 * CPU_FLOPS_PER_BYTE * traffic
-        per_byte = TENSOR_CORE_FLOPS_PER_BYTE if self.dtype.itemsize == 2 else GPU_FLOPS_PER_BYTE
+        moving = middle * self.work_dtype.itemsize / machine.bandwidth
+        if not machine.on_gpu:
+            return self.flops / rate + CPU_PASSES * moving
         slowdown = 1 if self.work_dtype == self.dtype else TF32_SLOWDOWN
-        return sum(max(slowdown * 2 * middle * terms, per_byte * traffic) for terms in (before, after))
+        return sum(max(slowdown * 2 * middle * terms / rate, moving) for terms in (before, after))
+
+    def seconds(self, machine: Machine) -> float:
+        batch, _, j, m, _, e, _ = self.sizes
+        times_the_forward = 2 + self.share_recomputed if self.backward else 1
+        packing = 2 * batch * j * m * e * self.work_dtype.itemsize / machine.bandwidth
+        busy = times_the_forward * (self.matmul_seconds(machine) + packing)
+        blocks = math.prod(map(count_of, self.sizes, self.block))
+        launches = machine.launch_seconds * (
+            LAUNCHES_PER_CALL + times_the_forward * LAUNCHES_PER_BLOCK * blocks
+        )
+        # A card works on one block while the host launches the next.
+        return max(busy, launches) if machine.on_gpu else busy + launches
 
 
-def _cpu_widens(dtype: torch.dtype, limit: int) -> bool:
+def design_for(
+    sizes: Sizes, dtype: torch.dtype, machine: Machine, kernels: str, budget: int | None, *, trains: bool
+) -> Design:
+    """The op chooses its schedules at fixed rates, so this does too. They are costed at the machine's own."""
+    fixed, onednn = fixed_machine(machine.family), bool(machine.onednn_flops)
+    passes = [
+        choose_schedule(sizes, dtype, fixed, kernels, budget, backward=backward, onednn=onednn)
+        for backward in (False, True)[: 1 + trains]
+    ]
+    machine, forward = machine.with_huge_pages().with_faster_matmul(), passes[0]
+    result = loop_cost(machine, 0, sizes.batch * sizes.i * sizes.j * sizes.z * dtype.itemsize)
+    seconds = result.seconds + sum(each.seconds(machine) for each in passes)
+    held = max(each.scratch_bytes for each in passes)
+    return Design(forward.name, Cost(seconds, forward.flops, forward.scratch_bytes, held))
+
+
+def _cpu_widens(dtype: torch.dtype, budget: int | None) -> bool:
     native = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
     # bf16 goes to oneDNN, whose workspace is not known beforehand, so it needs room to spare.
-    return not (dtype == torch.bfloat16 and native and limit >= 2 * CPU_BLOCK_BYTES)
+    return not (dtype == torch.bfloat16 and native and (budget is None or budget >= 2 * block_bytes(False)))
 
 
 @functools.lru_cache(maxsize=1024)
-def choose_design(
-    batch: int,
-    i: int,
-    j: int,
-    m: int,
-    c: int,
-    e: int,
-    z: int,
+def choose_schedule(
+    sizes: Sizes,
     dtype: torch.dtype,
-    on_gpu: bool,
+    machine: Machine,
     kernels: str,
-    memory_budget: int | None = None,
+    budget: int | None = None,
     *,
     backward: bool = False,
     grad_copies: int = 2,
-    is_hopper: bool = True,
     onednn: bool = False,
-) -> Design:
-    """The design of one pass for `a [batch, i, m, c]`, `b [batch, j, m, e]` and `weight [z, c * e]`.
-
-    Either pass refuses a budget that the other cannot meet, so that no backward pass fails late.
-    """
-    sizes = Sizes(batch, i, j, m, c, e, z)
+) -> Schedule:
+    """Either pass refuses a budget that the other cannot meet, so that no backward pass fails late."""
+    batch, i, j, m, c, e, z = sizes
     # In fp32 the products are bound by arithmetic, where cuBLAS is ahead.
-    triton = kernels == "triton" or (kernels == "auto" and on_gpu and dtype.itemsize == 2)
-    on_gpu = on_gpu or triton  # the interpreter runs what a GPU would
-    limit = sys.maxsize if memory_budget is None else memory_budget
-    widened = not on_gpu and _cpu_widens(dtype, limit)
-    plain = Design(Order.OUTER_FIRST, sizes, sizes, dtype, triton, on_gpu, widened, backward=True)
+    triton = kernels == "triton" or (kernels == "auto" and machine.on_gpu and dtype.itemsize == 2)
+    if triton and not machine.on_gpu:  # the interpreter runs what a GPU would
+        machine = fixed_machine("sm_90")
+    widened = not machine.on_gpu and _cpu_widens(dtype, budget)
+    plain = Schedule(Order.OUTER_FIRST, sizes, sizes, dtype, triton, machine.on_gpu, widened, backward=True)
     folded = replace(plain, order=Order.WEIGHT_FIRST)
-    designs = [plain, folded, replace(folded, sizes=Sizes(batch, j, i, m, e, c, z), mirrored=True)]
-    least = min(_scratch(design, 1, 1, 1) for design in designs)
+    options = [plain, folded, replace(folded, sizes=Sizes(batch, j, i, m, e, c, z), mirrored=True)]
+    require_budget(budget, min(_scratch(each, 1, 1, 1) for each in options), _AT_THESE_SIZES)
     fits_tile = m <= LARGEST_TILE.m and e <= LARGEST_TILE.e
-    if triton and not backward and is_hopper and dtype.itemsize == 2 and fits_tile:
-        designs.append(replace(plain, order=Order.ONE_KERNEL))
+    if triton and not backward and machine.family == "sm_90" and dtype.itemsize == 2 and fits_tile:
+        options.append(replace(plain, order=Order.ONE_KERNEL))
+
+    def at_its_least(option: Schedule) -> Cost:
+        return Cost(option.matmul_seconds(machine), scratch_bytes=_scratch(option, 1, 1, 1))
 
     # oneDNN's workspace is not known beforehand, so it cannot keep to a budget.
-    onednn = onednn and not on_gpu and memory_budget is None and dtype != torch.float64
-    designs = [
-        replace(design, backward=backward, grad_copies=grad_copies, onednn=onednn) for design in designs
-    ]
-    if limit < least:
-        raise MemoryBudgetError(
-            f"outer_linear: memory_budget is {limit} bytes, "
-            f"but the least that can be met at these sizes is {least} bytes"
-        )
-    best = min((design for design in designs if _scratch(design, 1, 1, 1) <= limit), key=Design.cost)
-    usual = GPU_BLOCK_BYTES if on_gpu else CPU_BLOCK_BYTES
+    onednn = onednn and not machine.on_gpu and budget is None and dtype != torch.float64
+    options = [replace(each, backward=backward, grad_copies=grad_copies, onednn=onednn) for each in options]
+    best = fastest_within(options, at_its_least, budget, _AT_THESE_SIZES)
     # A weight that fills the usual scratch by itself must not leave blocks of a single pair.
-    return _with_largest_block(best, min(max(usual, 2 * _scratch(best, 1, 1, 1)), limit))
+    usual = max(block_bytes(machine.on_gpu), 2 * _scratch(best, 1, 1, 1))
+    return _with_largest_block(best, min(usual, budget or usual))
 
 
-def _with_block(design: Design, batch: int, i: int, j: int) -> Design:
-    return replace(design, block=design.sizes._replace(batch=batch, i=i, j=j))
+def _with_block(schedule: Schedule, batch: int, i: int, j: int) -> Schedule:
+    return replace(schedule, block=schedule.sizes._replace(batch=batch, i=i, j=j))
 
 
-def _scratch(design: Design, batch: int, i: int, j: int) -> int:
-    return _with_block(design, batch, i, j).scratch_bytes
+def _scratch(schedule: Schedule, batch: int, i: int, j: int) -> int:
+    return _with_block(schedule, batch, i, j).scratch_bytes
 
 
-def _with_largest_block(design: Design, budget: int) -> Design:
-    def most(size: int, scratch: Callable[[int], int]) -> int:
-        fitting = max(bisect_right(range(1, size + 1), budget, key=scratch), 1)
-        steps = -(size // -fitting)
-        return -(size // -steps) if size else 1  # blocks of equal size
-
-    whole = design.sizes
+def _with_largest_block(schedule: Schedule, budget: int) -> Schedule:
+    whole = schedule.sizes
     # Columns come first, since they are packed once, but they leave room for rows enough to fill a GEMM.
-    j = most(whole.j, lambda j: _scratch(design, 1, min(whole.i, j, max(j // 16, 8)), j))
-    i = most(whole.i, lambda i: _scratch(design, 1, i, j))
-    batch = most(whole.batch, lambda n: _scratch(design, n, i, j)) if (i, j) == (whole.i, whole.j) else 1
-    return _with_block(design, batch, i, j)
+    j = longest_step(whole.j, budget, lambda j: _scratch(schedule, 1, min(whole.i, j, max(j // 16, 8)), j))
+    i = longest_step(whole.i, budget, lambda i: _scratch(schedule, 1, i, j))
+    batch = (
+        longest_step(whole.batch, budget, lambda n: _scratch(schedule, n, i, j))
+        if (i, j) == (whole.i, whole.j)
+        else 1
+    )
+    return _with_block(schedule, batch, i, j)

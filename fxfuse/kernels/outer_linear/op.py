@@ -16,12 +16,12 @@ from fxfuse.kernels.gradients import differentiable_gradients
 from fxfuse.kernels.launch import gpu_of
 from fxfuse.kernels.memory import with_huge_pages
 from fxfuse.kernels.outer_linear import arguments, torch_path
-from fxfuse.kernels.outer_linear.design import Design, choose_design
+from fxfuse.kernels.outer_linear.design import Schedule, Sizes, choose_schedule
 from fxfuse.kernels.outer_linear.reference import outer_linear_reference
 from fxfuse.kernels.outer_linear.torch_path import Needs, Operands
 from fxfuse.kernels.outer_linear.trial import OuterTrial
 from fxfuse.kernels.registry import custom_op
-from fxfuse.planner.machine import prefers_onednn
+from fxfuse.planner.machine import family_of, fixed_machine, prefers_onednn
 
 
 def outer_linear(
@@ -86,25 +86,25 @@ def _operands(weight: Tensor, a: Tensor, b: Tensor, divisor: Tensor | None) -> O
     return Operands(a, b, weight.view(1, -1, a.shape[-1], b.shape[-1]), divisor)
 
 
-def _design(
+def _schedule(
     operands: Operands, has_bias: bool, kernels: str, memory_budget: int | None, **which_pass: Any
-) -> Design:
+) -> Schedule:
     a, b, weight, divisor = operands
     (batch, i, m, c), (_, j, _, e), z = a.shape, b.shape, weight.shape[1]
 
-    def design_for(kernels: str) -> Design:
-        return choose_design(
-            *(batch, i, j, m, c, e, z, a.dtype, not a.is_cpu, kernels, memory_budget),
-            is_hopper=gpu_of(a.device).is_hopper,
-            onednn=a.is_cpu and prefers_onednn(),
-            **which_pass,
-        )
+    def schedule_for(kernels: str) -> Schedule:
+        family = family_of(a.device)
+        if kernels == "triton" and a.is_cpu:  # in the interpreter, or compiled ahead of time for some card
+            family = "sm_90" if gpu_of(a.device).is_hopper else "sm_80"
+        sizes, onednn = Sizes(batch, i, j, m, c, e, z), a.is_cpu and prefers_onednn()
+        machine = fixed_machine(family)
+        return choose_schedule(sizes, a.dtype, machine, kernels, memory_budget, onednn=onednn, **which_pass)
 
     def trial() -> OuterTrial | None:
-        design = design_for(kernels)
-        return OuterTrial.of(design, divisor is not None, has_bias) if design.triton else None
+        schedule = schedule_for(kernels)
+        return OuterTrial.of(schedule, divisor is not None, has_bias) if schedule.triton else None
 
-    return design_for(kernels if use_triton(kernels, a, trial) else "torch")
+    return schedule_for(kernels if use_triton(kernels, a, trial) else "torch")
 
 
 @custom_op("outer_linear")
@@ -122,7 +122,7 @@ def _forward(
         for part, *views in _with_one_batch_axis(out, a, b, divisor, batch=a.shape[:-3]):
             operands = _operands(weight, *views)
             torch_path.forward(
-                operands, bias, part, _design(operands, bias is not None, kernels, memory_budget)
+                operands, bias, part, _schedule(operands, bias is not None, kernels, memory_budget)
             )
         return out
     out.zero_()  # a sum of no terms
@@ -152,8 +152,8 @@ def _backward(
         for part, *views in _with_one_batch_axis(*batched, batch=a.shape[:-3]):
             operands, gradients = _operands(weight, *views[:3]), _operands(grad_weight, *views[3:])
             copies = (divisor is not None or not part.is_contiguous()) + needed.divisor
-            design = _design(operands, False, kernels, memory_budget, backward=True, grad_copies=copies)
-            torch_path.backward(part, operands, gradients, needed, design)
+            schedule = _schedule(operands, False, kernels, memory_budget, backward=True, grad_copies=copies)
+            torch_path.backward(part, operands, gradients, needed, schedule)
     found = zip((grad_a, grad_b, grad_weight, grad_divisor), (a, b, weight, divisor), needs)
     return [g.to(x.dtype) for g, x, wanted in found if wanted and g is not None and x is not None]
 

@@ -21,7 +21,7 @@ from torch import Tensor
 from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.kernels.matmul import Factor, suits_onednn
 from fxfuse.kernels.outer_linear import products
-from fxfuse.kernels.outer_linear.design import Design
+from fxfuse.kernels.outer_linear.design import Schedule
 
 T = TypeVar("T")
 
@@ -36,26 +36,26 @@ class Panel:
     `buffer` holds the middle of one block, or its gradient.
     """
 
-    def __init__(self, b: Tensor, weight: Tensor, buffer: Tensor, design: Design) -> None:
-        self._weight_first, self._batch, self._buffer = design.weight_first, len(b), buffer
+    def __init__(self, b: Tensor, weight: Tensor, buffer: Tensor, schedule: Schedule) -> None:
+        self._weight_first, self._batch, self._buffer = schedule.weight_first, len(b), buffer
         first, second = self.in_order(b, weight)
         groups, self._p, s, self._e = first.shape
-        self._t, self._padded_p = second.shape[2], design.padded(self._p)
+        self._t, self._padded_p = second.shape[2], schedule.padded(self._p)
         allocate = buffer.new_empty if self._padded_p == self._p else buffer.new_zeros
         self._first = allocate(groups, s, self._e * self._padded_p)
         self.unpack_first(self._first).copy_(first)
-        rows = design.block.i * self._t
-        is_packed = design.onednn and groups == 1 and suits_onednn(self._first, rows)
+        rows = schedule.block.i * self._t
+        is_packed = schedule.onednn and groups == 1 and suits_onednn(self._first, rows)
         self._packed_first = Factor(self._first, rows, is_reused=True) if is_packed else None
         self._second = dense(second, buffer.dtype).flatten(2)[:, None]
-        if not (design.on_gpu or design.onednn or self._weight_first):
+        if not (schedule.on_gpu or schedule.onednn or self._weight_first):
             self._second = self._second.mT.contiguous().mT  # BLAS is slowest with both operands transposed
-        in_torch = products.TorchProducts(design.onednn)
+        in_torch = products.TorchProducts(schedule.onednn)
         self._matmul, self._project, self._accumulate = in_torch.matmul, in_torch.project, in_torch.accumulate
-        if design.triton:
+        if schedule.triton:
             from fxfuse.kernels.outer_linear.triton_products import TritonProducts
 
-            kernels = TritonProducts(design.dtype, buffer.device)
+            kernels = TritonProducts(schedule.dtype, buffer.device)
             self._project, self._accumulate = kernels.project, kernels.accumulate
 
     def in_order(self, for_b: T, for_weight: T) -> tuple[T, T]:

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from fxfuse.kernels.dtypes import wide_dtype
-from fxfuse.kernels.outer_linear.design import Design, Order
+from fxfuse.kernels.outer_linear.design import Order, Schedule
 from fxfuse.kernels.outer_linear.panel import Panel, dense
+from fxfuse.planner.blocks import (
+    spans,
+)
 
 
 class Operands(NamedTuple):
@@ -32,26 +35,25 @@ class Needs(NamedTuple):
     divisor: bool
 
 
-def _slices(design: Design) -> list[list[slice]]:
+def _slices(schedule: Schedule) -> list[list[slice]]:
     """Along the batch, the rows and the columns."""
-    axes = zip(design.sizes[:3], design.block[:3])
-    return [[slice(start, start + step) for start in range(0, size, step)] for size, step in axes]
+    return list(map(spans, schedule.sizes[:3], schedule.block[:3]))
 
 
-def forward(operands: Operands, bias: Tensor | None, out: Tensor, design: Design) -> None:
-    if design.mirrored:
+def forward(operands: Operands, bias: Tensor | None, out: Tensor, schedule: Schedule) -> None:
+    if schedule.mirrored:
         operands, out = operands.mirrored(), out.transpose(1, 2)
     a, b, weight, divisor = operands
-    batches, rows, columns = _slices(design)
-    if design.order is Order.ONE_KERNEL:
+    batches, rows, columns = _slices(schedule)
+    if schedule.order is Order.ONE_KERNEL:
         from fxfuse.kernels.outer_linear.triton_one_kernel import one_kernel
 
         for n, i in product(batches, rows):
             one_kernel(a[n, i], b[n], weight[0], out[n, i], None if divisor is None else divisor[n, i], bias)
         return
-    buffer = a.new_empty(design.middle_elements, dtype=design.work_dtype)
+    buffer = a.new_empty(schedule.middle_elements, dtype=schedule.work_dtype)
     for n, j in product(batches, columns):
-        panel = Panel(b[n, j], weight, buffer, design)
+        panel = Panel(b[n, j], weight, buffer, schedule)
         for i in rows:
             middle = panel.middle(panel.pack_rows(a[n, i]))
             panel.project(middle, out[n, i, j], None if divisor is None else divisor[n, i, j], bias)
@@ -59,15 +61,15 @@ def forward(operands: Operands, bias: Tensor | None, out: Tensor, design: Design
         del panel  # before the next is packed
 
 
-def backward(grad: Tensor, operands: Operands, gradients: Operands, needs: Needs, design: Design) -> None:
+def backward(grad: Tensor, operands: Operands, gradients: Operands, needs: Needs, schedule: Schedule) -> None:
     """Adds to those of the zeroed `gradients` that `needs` marks. The weight's is fp32 or wider."""
-    if design.mirrored:
+    if schedule.mirrored:
         grad, operands, gradients = grad.transpose(1, 2), operands.mirrored(), gradients.mirrored()
         needs = needs._replace(a=needs.b, b=needs.a)
-    sweep = _Backward(grad, operands, gradients, design)
-    batches, rows, columns = _slices(design)
+    sweep = _Backward(grad, operands, gradients, schedule)
+    batches, rows, columns = _slices(schedule)
     # A half-precision gradient would be rounded once for each panel, and a wide copy grows with `a`.
-    a_apart = needs.a and len(columns) > 1 and design.dtype != wide_dtype(design.dtype)
+    a_apart = needs.a and len(columns) > 1 and schedule.dtype != wide_dtype(schedule.dtype)
     if a_apart:
         for n, i in product(batches, rows):
             sweep.across_columns(n, i, columns)
@@ -78,10 +80,10 @@ def backward(grad: Tensor, operands: Operands, gradients: Operands, needs: Needs
 
 
 class _Backward:
-    def __init__(self, grad: Tensor, operands: Operands, gradients: Operands, design: Design) -> None:
-        self.grad, self.operands, self.gradients, self.design = grad, operands, gradients, design
-        self.wide = wide_dtype(design.dtype)
-        self.buffer = grad.new_empty(design.middle_elements, dtype=design.work_dtype)
+    def __init__(self, grad: Tensor, operands: Operands, gradients: Operands, schedule: Schedule) -> None:
+        self.grad, self.operands, self.gradients, self.schedule = grad, operands, gradients, schedule
+        self.wide = wide_dtype(schedule.dtype)
+        self.buffer = grad.new_empty(schedule.middle_elements, dtype=schedule.work_dtype)
 
     def across_columns(self, n: slice, i: slice, columns: list[slice]) -> None:
         """The gradient of some rows of `a`."""
@@ -120,12 +122,12 @@ class _Backward:
             grad_second.copy_(second_total)
 
     def _panel(self, n: slice, j: slice) -> Panel:
-        return Panel(self.operands.b[n, j], self.operands.weight, self.buffer, self.design)
+        return Panel(self.operands.b[n, j], self.operands.weight, self.buffer, self.schedule)
 
     def _divided_grad(self, *pairs: slice) -> Tensor:
         grad, divisor = self.grad[pairs], self.operands.divisor
         if divisor is None:
-            in_place = not self.design.grad_copies and grad.dtype == self.buffer.dtype
+            in_place = not self.schedule.grad_copies and grad.dtype == self.buffer.dtype
             return grad if in_place else dense(grad, self.buffer.dtype)
         out = self.buffer.new_empty(grad.shape)
         if out.dtype != grad.dtype:  # a quotient of two halves would be rounded to half

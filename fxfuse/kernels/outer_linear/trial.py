@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.kernels.outer_linear import torch_path
-from fxfuse.kernels.outer_linear.design import ALIGNMENT, LARGEST_TILE, Design, Order, Sizes
+from fxfuse.kernels.outer_linear.design import ALIGNMENT, LARGEST_TILE, Order, Schedule, Sizes
 from fxfuse.kernels.outer_linear.torch_path import Needs, Operands
 from fxfuse.kernels.trials import Draw, Run, Trial
 
@@ -28,11 +28,11 @@ class OuterTrial(Trial):
     backward: bool = False
 
     @staticmethod
-    def of(design: Design, divides: bool, has_bias: bool) -> OuterTrial:
-        _, _, j, m, c, e, z = design.sizes
+    def of(schedule: Schedule, divides: bool, has_bias: bool) -> OuterTrial:
+        _, _, j, m, c, e, z = schedule.sizes
         sizes = _shortened(j), _shortened(m), c, e, z
         return OuterTrial(
-            design.dtype, design.order, *sizes, design.mirrored, divides, has_bias, design.backward
+            schedule.dtype, schedule.order, *sizes, schedule.mirrored, divides, has_bias, schedule.backward
         )
 
     @property
@@ -48,15 +48,15 @@ class OuterTrial(Trial):
         bias, grad = draw(self.z) if self.has_bias else None, draw(1, i, j, self.z)
         if self.is_mirrored:
             operands, grad = operands.mirrored(), grad.transpose(1, 2).contiguous()
-        ours = Design(
+        ours = Schedule(
             self.order, sizes, sizes, self.dtype, True, True, False, self.backward, self.is_mirrored
         )
         order = Order.OUTER_FIRST if self.order is Order.ONE_KERNEL else self.order
-        designs = {"triton": ours, "torch": replace(ours, order=order, triton=False, widened=grad.is_cpu)}
+        schedules = {"triton": ours, "torch": replace(ours, order=order, triton=False, widened=grad.is_cpu)}
 
         def forward(kernels: str) -> list[Tensor]:
             out = torch.empty_like(grad)
-            torch_path.forward(operands, bias, out, designs[kernels])
+            torch_path.forward(operands, bias, out, schedules[kernels])
             return [out]
 
         def backward(kernels: str) -> list[Tensor]:
@@ -65,7 +65,9 @@ class OuterTrial(Trial):
             sums = Operands(
                 a, b, total, None if operands.divisor is None else torch.zeros_like(operands.divisor)
             )
-            torch_path.backward(grad, operands, sums, Needs(True, True, True, self.divides), designs[kernels])
+            torch_path.backward(
+                grad, operands, sums, Needs(True, True, True, self.divides), schedules[kernels]
+            )
             return [x for x in sums if x is not None]
 
         return backward if self.backward else forward

@@ -14,11 +14,14 @@ from fxfuse.kernels.attention.dense import (
     gradients_from_weights,
     head_groups,
     normalise_if_safe,
-    step_elements,
     unshifted_sums,
 )
 from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.kernels.matmul import Factor
+from fxfuse.kernels.memory import step_elements
+from fxfuse.planner.blocks import (
+    spans,
+)
 
 Queries = tuple[slice, slice, slice]
 SDPA_BLOCK = 64
@@ -30,7 +33,7 @@ def _steps(q: Tensor, k: Tensor, keys: int, room: int) -> Iterator[tuple[Heads, 
     per_query = keys * (q.shape[1] // k.shape[1])
     rows = min(q.shape[2], max(room // per_query // SDPA_BLOCK, 1) * SDPA_BLOCK)
     for query_heads, key_heads in head_groups(q, k, room // (rows * per_query)):
-        yield key_heads, [(*query_heads, slice(i, i + rows)) for i in range(0, q.shape[2], rows)]
+        yield key_heads, [(*query_heads, some) for some in spans(q.shape[2], rows)]
 
 
 def _bias(rows: Tensor, columns: Tensor, scratch: Tensor | None = None) -> Tensor:

@@ -12,11 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fxfuse.kernels.segment.design import LONG_SEGMENT_WEIGHTS
 from fxfuse.kernels.segment.offsets import copy_to_numpy
+from fxfuse.planner.blocks import (
+    spans,
+    step_bytes,
+)
 
-CPU_BLOCK_ELEMENTS = 2**19  # scratch of this size is reused from the heap, and stays in cache
-GPU_BLOCK_ELEMENTS = 2**22
-LONG_SEGMENT_WEIGHTS = 2**11  # gathering this many weights costs about as much as one more call
 WIDE_ROW = 128  # with this many elements to a weight, gathering costs less than a call for each segment
 _SAME_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -82,8 +84,13 @@ def scale_and_sum(
             sums.index_put_((_ids(segments),), by_row, accumulate=True)
 
 
+def _block_elements(like: Tensor) -> int:
+    """A step holds a weight and a product for each, in fp32."""
+    return step_bytes(not like.is_cpu) // 8
+
+
 def _has_wide_rows(packed: Tensor, weights: Tensor) -> bool:
-    fits = len(packed) * _per_row(weights) <= CPU_BLOCK_ELEMENTS
+    fits = len(packed) * _per_row(weights) <= _block_elements(weights)
     return fits and _per_row(packed) >= WIDE_ROW * _per_row(weights)
 
 
@@ -119,18 +126,18 @@ def _take(weights: Tensor, segments: slice | ShortSegments | Tensor) -> Tensor:
 
 
 def _pieces(offsets: Tensor, size: int, weights_per_row: int, scratch_per_row: int) -> Iterator[Piece]:
+    block_rows = max(_block_elements(offsets) // scratch_per_row, 1)
     if offsets.is_cpu:
         long_rows = max(LONG_SEGMENT_WEIGHTS // weights_per_row, 8)
-        return _pieces_by_length(offsets.numpy(), max(CPU_BLOCK_ELEMENTS // scratch_per_row, 1), long_rows)
-    return even_pieces(offsets, size, max(GPU_BLOCK_ELEMENTS // scratch_per_row, 1))
+        return _pieces_by_length(offsets.numpy(), block_rows, long_rows)
+    return even_pieces(offsets, size, block_rows)
 
 
 def even_pieces(offsets: Tensor, size: int, block_rows: int) -> Iterator[Piece]:
     """For offsets that the host must not read."""
-    for start in range(0, size, block_rows):
-        stop = min(start + block_rows, size)
-        rows = torch.arange(start, stop, device=offsets.device)
-        yield slice(start, stop), torch.searchsorted(offsets[1:-1], rows, right=True)
+    for span in spans(size, block_rows):
+        rows = torch.arange(span.start, span.stop, device=offsets.device)
+        yield span, torch.searchsorted(offsets[1:-1], rows, right=True)
 
 
 def _pieces_by_length(offsets: np.ndarray, block_rows: int, long_rows: int) -> Iterator[Piece]:

@@ -2,43 +2,61 @@
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
 import torch
 
-from fxfuse.kernels.attention.design import BLOCKED, TORCH_FLASH, TRITON_FLASH, head_obstacle
+from fxfuse.kernels.attention.design import (
+    BLOCKED,
+    TORCH_FLASH,
+    TRITON_FLASH,
+    AttentionSizes,
+    head_obstacle,
+    op_cost,
+)
 from fxfuse.kernels.dispatch import plans_triton
 from fxfuse.kernels.dtypes import TRITON_DTYPES
 from fxfuse.kernels.window_attention.window import Window
+from fxfuse.planner.design import Design
 from fxfuse.planner.machine import Machine
 
 NARROW_WINDOW, WIDE_WINDOW = 256, 1024
 FEW_QUERIES = 64
+_BLOCK = 64  # a block of queries reaches about this many more keys than one query does
 CAUSAL_SDPA = "causal SDPA (PyTorch)"
 
 
-def implementation(
-    queries: int,
-    keys: int,
-    depth: int,
-    value_depth: int,
+def design_for(
+    sizes: AttentionSizes,
     left: int,
     right: int,
-    dtype: torch.dtype,
     machine: Machine,
     kernels: str,
     *,
     dilation: int = 1,
     shift: int = 0,
     padded: bool = False,
+) -> Design:
+    """Its name is that of the forward pass."""
+    window = Window.of(sizes.queries, sizes.keys, left, right, dilation, shift, padding=None)
+    centres = np.linspace(0, sizes.queries - 1, min(sizes.queries, 64)) + shift
+    first, stop = (np.clip(centres + end, 0, sizes.keys) for end in (-left * dilation, right * dilation + 1))
+    reached = min(math.ceil((stop - first).mean() / dilation) + _BLOCK, sizes.keys)
+    name = _implementation(window, sizes, machine, kernels, padded)
+    return Design(name, op_cost(machine, sizes._replace(keys=reached)))
+
+
+def _implementation(
+    window: Window, sizes: AttentionSizes, machine: Machine, kernels: str, padded: bool
 ) -> str:
-    """The name of what the forward pass runs."""
-    window = Window.of(queries, keys, left, right, dilation, shift, padding=None)
-    if not padded and prefers_causal_sdpa(window, depth, value_depth, dtype, machine.on_gpu, kernels):
+    heads = sizes.depth, sizes.value_depth, sizes.dtype
+    if not padded and prefers_causal_sdpa(window, *heads, machine.on_gpu, kernels):
         return CAUSAL_SDPA
-    has_flash = machine.family in ("sm_80", "sm_90")
-    if has_flash and not padded and prefers_torch_flash(window, depth, value_depth, dtype, kernels):
+    if not padded and machine.family in ("sm_80", "sm_90") and prefers_torch_flash(window, *heads, kernels):
         return TORCH_FLASH
-    obstacle = head_obstacle(depth, value_depth)
-    return TRITON_FLASH if plans_triton(dtype, machine.runs_triton, kernels, obstacle) else BLOCKED
+    obstacle = head_obstacle(sizes.depth, sizes.value_depth)
+    return TRITON_FLASH if plans_triton(sizes.dtype, machine.runs_triton, kernels, obstacle) else BLOCKED
 
 
 def prefers_causal_sdpa(

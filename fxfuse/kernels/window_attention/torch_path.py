@@ -6,7 +6,6 @@ Away from the ends all blocks have the same mask, so one call takes many, as ove
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -21,12 +20,13 @@ from fxfuse.kernels.attention.dense import (
     head_groups,
     logits_of,
     normalise_if_safe,
-    step_elements,
     unshifted_sums,
 )
 from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.kernels.matmul import Factor
+from fxfuse.kernels.memory import step_elements
 from fxfuse.kernels.window_attention.window import Window
+from fxfuse.planner.blocks import even_step
 
 
 class Spans(NamedTuple):
@@ -106,8 +106,7 @@ def _split_run(
     run: BlockRun, rows: int, room: int, heads_at_once: int, q: Tensor, k: Tensor
 ) -> Iterator[tuple[Spans, Spans]]:
     """Takes `room` blocks at a time: along the batch or along the sequence, whichever has more."""
-    together = 1 if q.shape[0] >= run.blocks else max(room // heads_at_once, 1)
-    together = math.ceil(run.blocks / math.ceil(run.blocks / together))  # no small step at the end
+    together = 1 if q.shape[0] >= run.blocks else even_step(run.blocks, room // heads_at_once)
     hop = rows * run.queries.step
 
     def spans(heads: Heads, first: range, block: int) -> Spans:

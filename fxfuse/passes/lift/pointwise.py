@@ -72,11 +72,13 @@ def evaluated(term: Pointwise, operands: Sequence[Any]) -> Tensor:
     def is_promoted(x: Any) -> bool:
         return isinstance(x, Tensor) and x.ndim > 0 and term.dtype.is_floating_point and not x.is_complex()
 
-    operands = [x.to(term.dtype) if is_promoted(x) else x for x in operands]
+    operands = [x.to(term.dtype) if is_promoted(x) and x.dtype != term.dtype else x for x in operands]
     if term.op is None:
-        return (_FUNCTIONS.get(term.name) or getattr(torch, term.name))(*operands).to(term.dtype)
-    tensors = dict(zip(_tensor_arguments(term.op), operands, strict=True))
-    return call_out_of_place(term.op.target, term.op.args | tensors).to(term.dtype)
+        result = (_FUNCTIONS.get(term.name) or getattr(torch, term.name))(*operands)
+    else:
+        tensors = dict(zip(_tensor_arguments(term.op), operands, strict=True))
+        result = call_out_of_place(term.op.target, term.op.args | tensors)
+    return result if result.dtype == term.dtype else result.to(term.dtype)
 
 
 def _tensor_arguments(op: Op) -> list[str]:

@@ -4,10 +4,12 @@ from unittest import mock
 import pytest
 import torch
 
+from fxfuse.kernels.attention.design import AttentionSizes
 from fxfuse.kernels.rel_pos import torch_path
-from fxfuse.kernels.rel_pos.design import attention_implementation, bias_implementation
+from fxfuse.kernels.rel_pos.design import attention_design, bias_design
 from fxfuse.kernels.rel_pos.op import rel_pos_attention, rel_pos_bias
 from fxfuse.kernels.rel_pos.reference import rel_pos_attention_reference, rel_pos_bias_reference
+from fxfuse.planner.machine import fixed_machine
 from tests.kernels.attention.compare import assert_accurate, assert_same, normal
 from tests.kernels.helpers import largest_allocation, needs_gpu
 
@@ -157,12 +159,18 @@ def test_past_two_to_the_31_elements():
         torch.testing.assert_close(function(x, terms)[-1:], function(x[-1:], terms[-1:]))
 
 
-def test_implementation():
-    assert "Triton" in attention_implementation(80, 80, torch.bfloat16, True, "auto")
-    assert "Triton" in bias_implementation(64, torch.float32, False, "triton")
-    assert "blocks" in attention_implementation(80, 80, torch.bfloat16, False, "auto")
-    assert "blocks" in attention_implementation(80, 512, torch.bfloat16, True, "auto")
-    assert "blocks" in bias_implementation(5000, torch.float32, True, "auto")
+def test_design():
+    def attention(value_depth, family):
+        sizes = AttentionSizes(1, 64, 64, 80, value_depth, torch.bfloat16)
+        return attention_design(sizes, fixed_machine(family), "auto").name
+
+    def bias(width, family, kernels):
+        machine = fixed_machine(family)
+        return bias_design(10**6, width, torch.float32, machine, kernels, in_place=False, trains=False).name
+
+    assert "Triton" in attention(80, "sm_80") and "Triton" in bias(64, "cpu", "triton")
+    assert "blocks" in attention(80, "cpu") and "blocks" in attention(512, "sm_80")
+    assert "blocks" in bias(5000, "sm_80", "auto")
 
 
 @pytest.mark.parametrize(

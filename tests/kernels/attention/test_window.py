@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fxfuse.internals.attention import cuda_flash
-from fxfuse.kernels.attention.design import BLOCKED, TORCH_FLASH, TRITON_FLASH
+from fxfuse.kernels.attention.design import BLOCKED, TORCH_FLASH, TRITON_FLASH, AttentionSizes
 from fxfuse.kernels.window_attention import op, torch_path
-from fxfuse.kernels.window_attention.design import CAUSAL_SDPA, implementation
+from fxfuse.kernels.window_attention.design import CAUSAL_SDPA, design_for
 from fxfuse.kernels.window_attention.op import window_attention
 from fxfuse.kernels.window_attention.reference import window_attention_reference
 from fxfuse.planner.machine import fixed_machine
@@ -177,14 +177,18 @@ def test_neither_pass_holds_all_scores():
         ({"left": 4095, "padded": True}, TRITON_FLASH),
     ],
 )
-def test_implementation(change, name):
-    sizes = {"queries": 4096, "keys": 4096, "depth": 64, "value_depth": 64, "left": 2047, "right": 0}
-    assert (
-        implementation(
-            **sizes | {"dtype": torch.bfloat16, "machine": fixed_machine("sm_90"), "kernels": "auto"} | change
-        )
-        == name
-    )
+def test_design(change, name):
+    given = {
+        "heads": 1,
+        "queries": 4096,
+        "keys": 4096,
+        "depth": 64,
+        "value_depth": 64,
+        "dtype": torch.bfloat16,
+    }
+    given |= {"left": 2047, "right": 0, "machine": fixed_machine("sm_90"), "kernels": "auto"} | change
+    sizes = AttentionSizes(*map(given.pop, AttentionSizes._fields[:-1]))
+    assert design_for(sizes, **given).name == name
 
 
 def test_huge_scores_stay_finite(kernels, device):

@@ -1,4 +1,4 @@
-"""What `describe` says of a band from its sizes."""
+"""What `design_for` says of a band from its sizes."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fxfuse.device.meters import peak_bytes
 from fxfuse.kernels.band import products
-from fxfuse.kernels.band.design import describe
+from fxfuse.kernels.band.design import design_for
 from fxfuse.kernels.band.edges import Edge
 from fxfuse.kernels.band.op import band_apply, band_scores
 from fxfuse.kernels.band.parts import Offsets
@@ -26,22 +26,22 @@ CPU, GPU = fixed_machine("cpu"), fixed_machine("sm_90")
     ],
 )
 def test_design_follows_the_offsets(offsets, machine, name):
-    assert describe(2, 1000, 1000, 64, offsets, torch.float32, machine).name == name
+    assert design_for(2, 1000, 1000, 64, offsets, torch.float32, machine).name == name
 
 
 def test_design_counts_the_flops_that_run():
     x = torch.ones(2, 256, 16)
     with FlopCounterMode(display=False) as counter:
         products.scores(x, x, Offsets((-20, 1, 41), (1,)), Edge("fill", 0.0), "torch")
-    assert describe(2, 256, 256, 16, range(-20, 21), x.dtype, CPU).flops == counter.get_total_flops()
+    assert design_for(2, 256, 256, 16, range(-20, 21), x.dtype, CPU).cost.flops == counter.get_total_flops()
 
 
 @pytest.mark.parametrize("machine", [CPU, GPU])
 @pytest.mark.parametrize("apply", [False, True])
 @pytest.mark.parametrize("length, width, wins", [(2**16, 257, True), (2**16, 3, False), (16, 33, False)])
 def test_only_a_large_wide_band_beats_a_fused_loop(machine, apply, length, width, wins):
-    design = describe(1, length, length, 64, range(width), torch.float32, machine, apply=apply)
-    assert (design.seconds < design.fused_seconds) == wins
+    design = design_for(1, length, length, 64, range(width), torch.float32, machine, apply=apply)
+    assert (design.cost.seconds < design.fused.seconds) == wins
 
 
 @pytest.mark.parametrize("op", [band_scores, band_apply])
@@ -64,5 +64,5 @@ def test_scratch_stays_within_the_design(op, batch, length, depth, offsets):
     )
     out = op(a, b, offsets=offsets)
     peak = peak_bytes(lambda: op(a, b, offsets=offsets), a.device)
-    design = describe(batch, length, length, depth, offsets, a.dtype, CPU, apply=op is band_apply)
-    assert peak - out.nbytes <= design.scratch_bytes <= 48 * 2**20
+    design = design_for(batch, length, length, depth, offsets, a.dtype, CPU, apply=op is band_apply)
+    assert peak - out.nbytes <= design.cost.scratch_bytes <= 48 * 2**20

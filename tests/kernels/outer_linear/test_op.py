@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fxfuse.kernels.outer_linear import op
-from fxfuse.kernels.outer_linear.design import Order, choose_design
+from fxfuse.kernels.outer_linear.design import Order, choose_schedule
 from fxfuse.kernels.outer_linear.op import outer_linear
 from fxfuse.kernels.outer_linear.reference import outer_linear_reference
 from tests.accuracy import assert_as_accurate_as_eager
@@ -35,15 +35,15 @@ each_design = pytest.mark.parametrize(
 
 
 @pytest.fixture
-def designs(monkeypatch):
+def schedules(monkeypatch):
     """The designs that ran."""
     chosen = []
 
     def record(*args, **kwargs):
-        chosen.append(choose_design(*args, **kwargs))
+        chosen.append(choose_schedule(*args, **kwargs))
         return chosen[-1]
 
-    monkeypatch.setattr(op, "choose_design", record)
+    monkeypatch.setattr(op, "choose_schedule", record)
     return chosen
 
 
@@ -51,11 +51,11 @@ def designs(monkeypatch):
 @pytest.mark.parametrize(
     ("kernels", "dtype"), [*product(["torch", "triton"], [*HALVES, torch.float32]), ("torch", torch.float64)]
 )
-def test_each_design_matches_the_reference(sizes, kernels, dtype, device, designs, poisoned_memory):
+def test_each_design_matches_the_reference(sizes, kernels, dtype, device, schedules, poisoned_memory):
     assert_matches_reference(make(sizes, dtype, device), kernels=kernels)
-    backward = designs[1]
+    backward = schedules[1]
     assert (backward.weight_first, backward.mirrored) == (sizes != DEEP, sizes == SHALLOW_AND_TALL)
-    assert [design.triton for design in designs] == [kernels == "triton"] * 2
+    assert [schedule.triton for schedule in schedules] == [kernels == "triton"] * 2
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 150, 140, 9, 16, 136), (1, 2, 150, 1, 64, 18, 136)])
@@ -65,22 +65,22 @@ def test_sizes_beyond_one_tile(sizes, device, poisoned_memory):
 
 @pytest.mark.parametrize("sizes", [(1, 250, 3, 125, 3, 31, 63), (2, 128, 2, 128, 2, 16, 64)])
 @pytest.mark.parametrize(("dtype", "operands"), [(torch.float16, 5), (torch.bfloat16, 3)])
-def test_one_kernel(sizes, dtype, operands, device, designs, poisoned_memory):
+def test_one_kernel(sizes, dtype, operands, device, schedules, poisoned_memory):
     if not op.gpu_of(torch.device(device)).is_hopper:
-        pytest.skip("the design is chosen on sm_90 only")
+        pytest.skip("the schedule is chosen on sm_90 only")
     inputs = [x.detach() for x in make(sizes, dtype, device)[:operands]]
     assert_close_to(outer_linear(*inputs, kernels="triton"), outer_linear_reference(*widened(inputs)))
-    assert designs[0].order is Order.ONE_KERNEL
+    assert schedules[0].order is Order.ONE_KERNEL
 
 
 @each_design
-def test_blocks_along_every_axis(sizes, kernels, dtype, device, designs, poisoned_memory):
+def test_blocks_along_every_axis(sizes, kernels, dtype, device, schedules, poisoned_memory):
     sizes = (1, *sizes[1:]) if kernels == "triton" else sizes
     inputs = make(sizes, dtype, device)
     least = least_budget(inputs, kernels=kernels)
     for budget in [least * 11 // 10] if kernels == "triton" else [least, 2 * least, 3 * least]:
         assert_matches_reference(inputs, kernels=kernels, memory_budget=budget)
-        assert designs[-1].block != designs[-1].sizes and designs[-1].scratch_bytes <= budget
+        assert schedules[-1].block != schedules[-1].sizes and schedules[-1].scratch_bytes <= budget
 
 
 @each_design
@@ -162,11 +162,11 @@ def test_fp16_does_not_overflow_where_eager_does_not(sizes, values, kernels, dev
 
 
 @each_design
-def test_blocks_of_a_gradient_that_is_read_in_place(sizes, kernels, dtype, device, designs):
+def test_blocks_of_a_gradient_that_is_read_in_place(sizes, kernels, dtype, device, schedules):
     inputs = make((2, sizes[1] + 8, *sizes[2:]), dtype, device)[:4]
     budget = least_budget(inputs, kernels=kernels) * 5 // 4
     assert_matches_reference(inputs, kernels=kernels, memory_budget=budget)
-    assert designs[1].grad_copies == 0 and designs[1].block != designs[1].sizes
+    assert schedules[1].grad_copies == 0 and schedules[1].block != schedules[1].sizes
 
 
 @each_design

@@ -23,8 +23,7 @@ def small_blocks(monkeypatch):
     """Lets small tensors span many blocks and tiles."""
     monkeypatch.setattr(triton_path, "TILE_ELEMENTS", 128)
     monkeypatch.setattr(triton_path, "STEPS_PER_TILE", 2)
-    monkeypatch.setattr(torch_path, "CPU_BLOCK_ELEMENTS", 64)
-    monkeypatch.setattr(torch_path, "GPU_BLOCK_ELEMENTS", 64)
+    monkeypatch.setattr(torch_path, "step_bytes", lambda _: 512)
     monkeypatch.setattr(torch_path, "LONG_SEGMENT_WEIGHTS", 16)
 
 

@@ -12,20 +12,22 @@ from torch import Tensor
 from fxfuse.ir.findings import Decline
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element
-from fxfuse.kernels.band.design import describe
+from fxfuse.kernels.attention.design import softmax_cost
+from fxfuse.kernels.band.design import design_for
 from fxfuse.kernels.band.op import band_apply, band_scores
 from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.passes.algebra.as_written import cost_as_written
 from fxfuse.passes.edit.editor import Build
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
-from fxfuse.passes.rules.attention.cost import as_written, count_scores, softmax_cost
+from fxfuse.passes.rules.attention.cost import as_written, count_scores
 from fxfuse.passes.rules.attention.endings import Attention
 from fxfuse.passes.rules.attention.operands import AttentionOperands, Axes, require_views
 from fxfuse.passes.rules.attention.scores import Bias, reader_of_weights
 from fxfuse.passes.rules.attention.window import WindowMask
 from fxfuse.passes.site import Proposal, Site
 from fxfuse.planner.cost import Cost, holding, loop_cost
+from fxfuse.planner.design import Design
 
 _PASSES = {True: 4, False: 12}  # over the band, by whether Inductor fuses them
 _INDEXING_PASSES = 8  # a gather or a scatter takes as long
@@ -53,7 +55,8 @@ def with_band_ops(
     banded = _Banded(
         site, operands, window, biases, range(first, last + 1, window.band.step), attention.clears_nan
     )
-    before, (scoring, design), (applying, _) = as_written(site, attention, operands), *banded.costs()
+    before, designs = as_written(site, attention, operands), banded.designs()
+    scoring, applying = (design.cost for design in designs)
     build: Build
     if weights:
         before, after = cost_as_written(site, attention.after[-1:]), applying + banded.conversion_cost()
@@ -66,7 +69,7 @@ def with_band_ops(
     site.require_gain(before, after)
     notes = (f"{obstacle}, so the softmax stays explicit",)
     summary = f"{what} for {window.describe(site)}"
-    return Proposal(attention.root, build, summary, design, before, after, attention.op, notes)
+    return Proposal(attention.root, build, summary, designs[0].name, before, after, attention.op, notes)
 
 
 def _problem(site: Site, attention: Attention, window: WindowMask, biases: list[Bias]) -> str | None:
@@ -90,15 +93,15 @@ class _Banded:
     offsets: range
     clears_nan: bool
 
-    def costs(self) -> tuple[tuple[Cost, str], tuple[Cost, str]]:
-        """Of the weights and of their product with the values, each with the name of its design."""
+    def designs(self) -> tuple[Design, Design]:
+        """Of the weights and of their product with the values."""
         site, operands = self.site, self.operands
         scores = count_scores(site, operands, len(self.offsets))
         size = scores * max(operands.dtype.itemsize, 4)
         passes = loop_cost(site.machine, size * _PASSES[site.machine.fuses], size) + holding(2 * size)
         found = []
         for apply, depth in enumerate((operands.depth, operands.value_depth)):
-            plan = describe(
+            design = design_for(
                 site.count(operands.batch + operands.heads + operands.group),
                 site.count(operands.queries),
                 site.count(operands.keys),
@@ -109,8 +112,8 @@ class _Banded:
                 site.planned_kernels,
                 apply=bool(apply),
             )
-            cost = Cost(plan.seconds, plan.flops) + (Cost() if apply else passes + softmax_cost(site, scores))
-            found.append((cost.with_gradients(2 * site.needs_grad(site.value)), plan.name))
+            cost = design.cost + (Cost() if apply else passes + softmax_cost(site.machine, scores))
+            found.append(Design(design.name, cost.with_gradients(2 * site.needs_grad(site.value))))
         return found[0], found[1]
 
     def conversion_cost(self) -> Cost:

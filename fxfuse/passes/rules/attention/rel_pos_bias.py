@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import reduce
 
 import torch
@@ -12,7 +11,7 @@ from fxfuse.ir.index import axes_in
 from fxfuse.ir.terms import Element, Term
 from fxfuse.ir.values import Op
 from fxfuse.kernels.dtypes import DTYPES
-from fxfuse.kernels.rel_pos.design import bias_implementation
+from fxfuse.kernels.rel_pos.design import bias_design
 from fxfuse.kernels.rel_pos.op import rel_pos_bias
 from fxfuse.passes.algebra.as_written import cost_as_written, fuses_onward
 from fxfuse.passes.algebra.expander import Expander
@@ -26,10 +25,8 @@ from fxfuse.passes.edit.layout import is_dense
 from fxfuse.passes.lift.products import MATMULS
 from fxfuse.passes.rules.attention.grid import Grid, grid_of
 from fxfuse.passes.site import Proposal, Site
-from fxfuse.planner.cost import Cost, loop_cost
 
 _MOST_TERMS = 4
-_CALLS = 5  # the op's overhead, in launches
 
 
 def biased_scores(site: Site) -> Proposal | None:
@@ -49,7 +46,11 @@ def biased_scores(site: Site) -> Proposal | None:
     if not site.can_replace():
         return None  # the sums are made in place already
     in_place, kernels = _may_overwrite(site, scores, ops), site.options.kernels
-    before, after = cost_as_written(site, ops), _cost(site, root, in_place)
+    design = bias_design(
+        site.count(root.axes), site.count(grid.columns), root.dtype, site.machine, site.planned_kernels,
+        in_place=in_place, trains=site.needs_grad(site.value),
+    )  # fmt: skip
+    before, after = cost_as_written(site, ops), design.cost
     if fuses_onward(site, site.value, root.time) and not site.options.force:
         raise Decline("Inductor adds the row and column terms inside the op that reads the scores")
     site.require_gain(before, after)
@@ -69,10 +70,7 @@ def biased_scores(site: Site) -> Proposal | None:
         biased = rel_pos_bias(emit.grouped(scores, whole_groups), *sums, inplace=in_place, kernels=kernels)
         return emit.ungrouped(biased, whole_groups)
 
-    design = bias_implementation(
-        site.count(grid.columns), root.dtype, site.machine.runs_triton, site.planned_kernels
-    )
-    return Proposal(root, build, grid.describe(site), design + ", in place" * in_place, before, after)
+    return Proposal(root, build, grid.describe(site), design.name, before, after)
 
 
 def _may_be_biased(site: Site) -> bool:
@@ -134,12 +132,3 @@ def _may_overwrite(site: Site, scores: Element, ops: list[Op]) -> bool:
     write = storage.last_write(scores.time)
     readers = readers_of(site, storage, write.time if write else -1)
     return len(readers) == 1 and readers[0] in ops and site.is_current(scores)
-
-
-def _cost(site: Site, root: Element, in_place: bool) -> Cost:
-    size = site.count(root.axes) * root.dtype.itemsize
-    fresh = 0 if in_place else size
-    moving = loop_cost(site.machine.with_huge_pages(), 2 * size - fresh, fresh, 2 * site.count(root.axes))
-    passes = 1 if site.machine.runs_triton else 2  # PyTorch sums the rows and the columns apart
-    summing = loop_cost(site.machine, passes * size, 0).seconds * site.needs_grad(site.value)
-    return replace(moving, seconds=moving.seconds + summing + _CALLS * site.machine.launch_seconds)

@@ -10,11 +10,11 @@ import torch
 from fxfuse.ir.conditions import FALSE
 from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import axes_in
-from fxfuse.kernels.rel_pos.design import attention_implementation
+from fxfuse.kernels.rel_pos.design import attention_design
 from fxfuse.kernels.rel_pos.op import rel_pos_attention
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
-from fxfuse.passes.rules.attention.cost import as_written, flash_cost
+from fxfuse.passes.rules.attention.cost import as_written, sizes_of
 from fxfuse.passes.rules.attention.endings import Attention, attention_at
 from fxfuse.passes.rules.attention.grid import grid_of
 from fxfuse.passes.rules.attention.operands import before_repeats, operands_of, require_views
@@ -53,8 +53,10 @@ def rel_pos(site: Site) -> Proposal | None:
     dtypes = [] if attention.is_sdpa and site.mode.autocast else [element.dtype for element in elements]
     dtype, kernels = reduce(torch.promote_types, dtypes, operands.dtype), site.options.kernels
     before = as_written(site, attention, operands)
-    after = flash_cost(site, operands, site.count(operands.keys))
-    site.require_gain(before, after)
+    design = attention_design(
+        sizes_of(site, operands)._replace(dtype=dtype), site.machine, site.planned_kernels
+    )
+    site.require_gain(before, design.cost)
 
     def build(emit: Emitter) -> Labeled:
         rows = [bias for bias in biases if set(bias.element.axes).isdisjoint(grid.columns)]
@@ -70,10 +72,8 @@ def rel_pos(site: Site) -> Proposal | None:
         )
         return operands.result(emit, result)
 
-    depths = site.count(operands.depth), site.count(operands.value_depth)
-    design = attention_implementation(*depths, dtype, site.machine.runs_triton, site.planned_kernels)
     summary = f"attention with {grid.describe(site)}"
-    return Proposal(attention.root, build, summary, design, before, after, attention.op)
+    return Proposal(attention.root, build, summary, design.name, before, design.cost, attention.op)
 
 
 def _obstacle(site: Site, attention: Attention, scores: Scores) -> str | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,15 +47,6 @@ class WindowMask:
         overhang = band.last if band.first is None else -band.first
         width = tidy(queries + keys + (overhang if site.facts.not_negative(overhang) else 0))
         return (width, 0, band.last) if band.first is None else (0, width, band.first)
-
-    def keys_per_query(self, site: Site, operands: AttentionOperands) -> int:
-        """On average, in the example."""
-        queries, keys, band = site.count(operands.queries), site.count(operands.keys), self.band
-        first = -queries if band.first is None else site.facts.example(band.first)
-        last = keys if band.last is None else site.facts.example(band.last)
-        rows = np.linspace(0, queries - 1, min(queries, 64))
-        spans = np.clip(rows + last + 1, 0, keys) - np.clip(rows + first, 0, keys)
-        return math.ceil(spans.mean() / band.step)
 
     def describe(self, site: Site) -> str:
         first, last = (

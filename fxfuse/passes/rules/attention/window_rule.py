@@ -14,13 +14,13 @@ from fxfuse.ir.values import Op
 from fxfuse.kernels.attention.design import head_obstacle
 from fxfuse.kernels.attention.reference import for_each_query_head
 from fxfuse.kernels.window_attention.causal import causal_sdpa
-from fxfuse.kernels.window_attention.design import CAUSAL_SDPA, implementation
+from fxfuse.kernels.window_attention.design import CAUSAL_SDPA, design_for
 from fxfuse.kernels.window_attention.op import window_attention as attend
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.labeled import Labeled
 from fxfuse.passes.lift.band_scores import BAND_APPLY
 from fxfuse.passes.rules.attention.banded import with_band_ops
-from fxfuse.passes.rules.attention.cost import as_written, count_scores, flash_cost
+from fxfuse.passes.rules.attention.cost import as_written, count_scores, sizes_of
 from fxfuse.passes.rules.attention.endings import Attention, attention_at
 from fxfuse.passes.rules.attention.operands import AttentionOperands, before_repeats, operands_of
 from fxfuse.passes.rules.attention.over_band import attention_over_band, has_band_scores
@@ -35,8 +35,6 @@ from fxfuse.passes.rules.attention.scores import (
 from fxfuse.passes.rules.attention.window import WindowMask, has_positions, window_of
 from fxfuse.passes.site import Proposal, Site, describe
 from fxfuse.planner.cost import holding
-
-_BLOCK = 64  # a block of queries reaches about this many more keys than one query does
 
 
 def window_attention(site: Site) -> Proposal | None:
@@ -122,8 +120,11 @@ def _fused(site: Site, attention: Attention, operands: AttentionOperands, window
     left, right, shift = window.reach(site, operands)
     example, step = site.facts.example, window.band.step
     kernels = attention.band_apply["kernels"] if attention.band_apply else site.options.kernels
-    queries, keys = site.count(operands.queries), site.count(operands.keys)
-    after = flash_cost(site, operands, min(window.keys_per_query(site, operands) + _BLOCK, keys))
+    design = design_for(
+        sizes_of(site, operands), example(left), example(right), site.machine, site.planned_kernels,
+        dilation=step, shift=example(shift), padded=window.is_padded,
+    )  # fmt: skip
+    after = design.cost
     if attention.band_apply:  # they do the same products and store the band twice, so this always gains
         band = count_scores(site, operands, example(attention.band_apply["p"].shape[-1]))
         before = after + holding(2 * band * operands.dtype.itemsize)
@@ -156,24 +157,10 @@ def _fused(site: Site, attention: Attention, operands: AttentionOperands, window
             result = result.where(~result.isnan(), for_each_query_head(cleared, result))
         return operands.result(emit, result)
 
-    design = implementation(
-        queries,
-        keys,
-        site.count(operands.depth),
-        site.count(operands.value_depth),
-        example(left),
-        example(right),
-        operands.dtype,
-        site.machine,
-        site.planned_kernels,
-        dilation=step,
-        shift=example(shift),
-        padded=window.is_padded,
-    )
     # It must be causal for all sizes. SDPA has no second derivative, so eager lowering trains with the op.
     is_causal = window.band.first is None and window.band.last == 0
     calls_sdpa = (
-        design == CAUSAL_SDPA and is_causal and (site.machine.fuses or not site.may_train(site.value))
+        design.name == CAUSAL_SDPA and is_causal and (site.machine.fuses or not site.may_train(site.value))
     )
     summary = f"attention to {window.describe(site)}"
-    return Proposal(attention.root, build, summary, design, before, after, attention.op)
+    return Proposal(attention.root, build, summary, design.name, before, after, attention.op)

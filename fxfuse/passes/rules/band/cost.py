@@ -28,7 +28,7 @@ def proposal_for(site: Site, root: Element, code: Code) -> Proposal:
     dying = [op for op, keeper in keepers.items() if keeper is None]
     before = _before(site, last, dying)
     before = replace(before, seconds=before.seconds * code.share, flops=round(before.flops * code.share))
-    after = sum((_after(site, match) for match in code.matches), Cost())
+    after = sum((match.design().cost for match in code.matches), Cost())
     after += holding(sum(match.band_bytes for match in code.matches[:-1]))
     line = last.reading.totals[-1] if last.reading.totals else None
     if len(set(totals)) <= _SHORT_LOOP and not site.gains(before, after):
@@ -42,16 +42,6 @@ def proposal_for(site: Site, root: Element, code: Code) -> Proposal:
     )
 
 
-def _gradients(site: Site, match: BandProduct) -> int:
-    return min(2, sum(map(site.needs_grad, match.values)))
-
-
-def _after(site: Site, match: BandProduct) -> Cost:
-    design = match.design()
-    cost = Cost(design.seconds, design.flops, design.scratch_bytes, design.scratch_bytes)
-    return cost.with_gradients(_gradients(site, match))
-
-
 def _before(site: Site, match: BandProduct, ops: list[Op]) -> Cost:
     """Windows are copied for a matmul, unless Inductor makes one loop of it all."""
     cost = cost_as_written(site, ops)
@@ -60,12 +50,11 @@ def _before(site: Site, match: BandProduct, ops: list[Op]) -> Cost:
         if is_matmul or not site.machine.fuses or site.machine.on_gpu:
             return cost
         # The turns of a loop are fused, and find the rows in the cache.
-        turns = Cost(_LOOP_SLOWDOWN * match.design().fused_seconds).with_gradients(_gradients(site, match))
-        return replace(cost, seconds=min(cost.seconds, turns.seconds))
+        return replace(cost, seconds=min(cost.seconds, _LOOP_SLOWDOWN * match.design().fused.seconds))
     copy = loop_cost(site.machine, copied, copied) + holding(copied)
     is_shared = copied < match.band_bytes * match.depth  # by a batch, which makes it a true matmul
     if not site.machine.fuses or (is_matmul and (site.machine.on_gpu or is_shared)):
-        return cost + copy.with_gradients(_gradients(site, match)) if is_matmul else cost
-    fused = Cost(match.design().fused_seconds, cost.flops).with_gradients(_gradients(site, match))
+        return cost + copy.with_gradients(match.gradients) if is_matmul else cost
+    fused = replace(match.design().fused, flops=cost.flops)
     # The gradient of the windows is stored whole, and then scattered.
     return fused + copy if site.needs_grad(match.keys.operand.element.value) else fused

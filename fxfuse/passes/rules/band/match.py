@@ -12,7 +12,7 @@ from fxfuse.ir.index import Axis, axes_in
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op, Value
-from fxfuse.kernels.band.design import Design, describe
+from fxfuse.kernels.band.design import BandDesign, design_for
 from fxfuse.kernels.band.op import band_apply, band_scores
 from fxfuse.passes.algebra.steps import after_steps, folded
 from fxfuse.passes.edit.emitter import Emitter
@@ -61,6 +61,10 @@ class BandProduct:
         return self.site.count([*(axis for (axis,) in batch), *rows, *columns]) * self.reading.dtype.itemsize
 
     @property
+    def gradients(self) -> int:
+        return min(2, sum(map(self.site.needs_grad, self.values)))
+
+    @property
     def depth(self) -> int:
         return self.site.count(self._groups()[3])
 
@@ -87,12 +91,14 @@ class BandProduct:
             depth = tuple(axis for axis in axes if axis not in self.rows.element.axes)
         return [(axis,) for axis in axes if axis not in (*rows, *columns, *depth)], rows, columns, depth
 
-    def design(self) -> Design:
+    def design(self) -> BandDesign:
         site, (batch, rows, _, depth) = self.site, self._groups()
         sizes = [axis for (axis,) in batch], rows, self.keys.key.axes, depth
         count, queries, keys, length = map(site.count, sizes)
         arguments = self.keys.offsets, self.reading.dtype, site.machine, site.planned_kernels
-        return describe(count, queries, keys, length, *arguments, apply=self.is_apply)
+        return design_for(
+            count, queries, keys, length, *arguments, apply=self.is_apply, gradients=self.gradients
+        )
 
     def build(self, emit: Emitter) -> Labeled:
         (batch, rows, columns, depth), keys, steps = self._groups(), self.keys, self.reading.steps

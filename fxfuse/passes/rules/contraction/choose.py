@@ -19,8 +19,9 @@ from fxfuse.passes.rules.contraction.schemes import Added, Contracted, LookedUp,
 from fxfuse.passes.rules.contraction.variants import Lookup, Spread, Variants
 from fxfuse.planner.choice import Trade
 from fxfuse.planner.cost import Cost, holding, loop_cost
+from fxfuse.planner.design import require_budget
 from fxfuse.planner.plan import ranked_plans
-from fxfuse.planner.slicing import least_budget, slicing_for, unmet
+from fxfuse.planner.slicing import least_budget, slicing_for
 
 Axes = tuple[Axis, ...]
 
@@ -156,9 +157,7 @@ class Chooser:
         machine = slicing_machine(self.site.value.fake.device, self.site.options.target)
         network = replace(network, operands=(*network.operands, *[()] * network.is_scaled))
         networks = [as_run(network), *(gradient_as_run(network, place) for place in sorted(network.trained))]
-        least = max(least_budget(each, machine) for each in networks)
-        if least > budget:
-            raise unmet(budget, least)
+        require_budget(budget, max(least_budget(each, machine) for each in networks), "this contraction")
         forward, *backward = (slicing_for(each, machine, budget) for each in networks)
         cost = sum((replace(each.cost, flops=0, temporary_bytes=0) for each in backward), forward.cost)
         plan = replace(forward.plan, network=network)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -12,7 +13,7 @@ from fxfuse.ir.index import axes_in
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
 from fxfuse.kernels.dtypes import DTYPES, wide_dtype
-from fxfuse.kernels.outer_linear.design import Design, Sizes, choose_design
+from fxfuse.kernels.outer_linear.design import Sizes, design_for
 from fxfuse.passes.algebra.as_written import cost_as_written
 from fxfuse.passes.algebra.expander import PRODUCTS, Expander
 from fxfuse.passes.algebra.poles import moved_poles
@@ -26,12 +27,10 @@ from fxfuse.passes.rules.outer_linear.descent import chunks_of
 from fxfuse.passes.rules.outer_linear.fusion import Fusion, fusion_of
 from fxfuse.passes.rules.outer_linear.near_miss import obstacle
 from fxfuse.passes.site import Proposal, Site
-from fxfuse.planner.cost import Cost, loop_cost
-from fxfuse.planner.machine import Machine
+from fxfuse.planner.design import Design
 
 _ROOTS = PRODUCTS | {*SUMS, *JOINS, "copy"}
 _DEPTH = 10
-_LAUNCHES_PER_BLOCK, _LAUNCHES_PER_CALL = 6, 20
 # An outer product that stays in a CPU's cache is quicker as written than its bytes suggest.
 _CACHED_BYTES, _MARGIN_IF_CACHED = 32 * 2**20, 1.6
 
@@ -54,13 +53,12 @@ def outer_linear(site: Site) -> Proposal | None:
     ops = {op for chunk in chunks for op in chunk.ops}
     layer = max((op for op in ops if op.name in TOTALS), key=lambda op: op.time)
     dtype, before = _work_dtype(expander, fusion, ops), cost_as_written(site, ops)
+    turns = _turns(fusion, ops)
     try:
-        design = _design(site, fusion, dtype)
-        backward = _design(site, fusion, dtype, backward=True) if site.needs_grad(site.value) else None
+        design = _design(site, fusion, dtype, turns if before.saved_bytes else 1)
     except MemoryBudgetError:  # the planner may still meet the budget
         return None
-    turns = _turns(fusion, ops)
-    after = _cost(site, design, backward, turns if before.saved_bytes else 1)
+    after = design.cost
     site.sweep.considered.update(ops)
     site.require_gain(before.repeated(turns), after.repeated(turns), layer)
     poles = moved_poles(site, [chunk.product for chunk in chunks], ops)
@@ -139,48 +137,15 @@ def _was(expander: Expander, element: Element, dtype: torch.dtype) -> bool:
     return dtype in (element.dtype, *(cast.first.dtype for cast in casts))
 
 
-def _design(site: Site, fusion: Fusion, dtype: torch.dtype, backward: bool = False) -> Design:
-    sizes = [
-        sum(
-            site.count(chunk.axes(role))
-            for chunk in (fusion.chunks if role == fusion.cut else fusion.chunks[:1])
-        )
-        for role in "nijmcez"
-    ]
-    machine = site.machine
-    return choose_design(
-        *Sizes(*sizes),
-        dtype,
-        machine.on_gpu,
-        site.planned_kernels,
-        site.options.memory_budget,
-        is_hopper=machine.family == "sm_90",
-        onednn=bool(machine.onednn_flops),
-        backward=backward,
-    )
-
-
-def _cost(site: Site, forward: Design, backward: Design | None, turns: int) -> Cost:
+def _design(site: Site, fusion: Fusion, dtype: torch.dtype, turns: int) -> Design:
     """Of one call. The original would keep the products of so many turns at once."""
-    machine, (batch, i, j, _, c, e, z) = site.machine.with_huge_pages().with_faster_matmul(), forward.sizes
-    result = loop_cost(machine, 0, batch * i * j * z * forward.dtype.itemsize)
-    seconds, scratch = result.seconds + _seconds(machine, forward, 1), forward.scratch_bytes
-    if backward:
-        seconds += _seconds(machine, backward, 2 + backward.share_recomputed)
-    if not machine.on_gpu and turns * batch * i * j * c * e * forward.dtype.itemsize < _CACHED_BYTES:
-        seconds *= _MARGIN_IF_CACHED
-    held = max(scratch, backward.scratch_bytes if backward else 0)
-    return Cost(seconds, forward.flops, scratch, held)
-
-
-def _seconds(machine: Machine, design: Design, times_the_forward: float) -> float:
-    batch, _, j, m, _, e, _ = design.sizes
-    blocks = math.prod(-(size // -block) for size, block in zip(design.sizes, design.block))
-    rate = machine.matmul_rate(design.work_dtype if design.widened else design.dtype)
-    packing = 2 * batch * j * m * e * design.work_dtype.itemsize / machine.bandwidth
-    busy = times_the_forward * (design.cost() / rate + packing)
-    launches = machine.launch_seconds * (
-        _LAUNCHES_PER_CALL + times_the_forward * _LAUNCHES_PER_BLOCK * blocks
+    sizes = Sizes._make(
+        sum(site.count(x.axes(role)) for x in (fusion.chunks if role == fusion.cut else fusion.chunks[:1]))
+        for role in "nijmcez"
     )
-    # A card works on one block while the host launches the next.
-    return max(busy, launches) if machine.on_gpu else busy + launches
+    budget, trains = site.options.memory_budget, site.needs_grad(site.value)
+    design = design_for(sizes, dtype, site.machine, site.planned_kernels, budget, trains=trains)
+    outer_bytes = sizes.batch * sizes.i * sizes.j * sizes.c * sizes.e * dtype.itemsize
+    if site.machine.on_gpu or turns * outer_bytes >= _CACHED_BYTES:
+        return design
+    return replace(design, cost=replace(design.cost, seconds=design.cost.seconds * _MARGIN_IF_CACHED))

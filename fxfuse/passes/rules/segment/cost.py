@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import torch
-
 from fxfuse.ir.index import axes_in
 from fxfuse.ir.sizes import product
 from fxfuse.ir.values import Op, Value
-from fxfuse.kernels.segment.torch_path import LONG_SEGMENT_WEIGHTS
+from fxfuse.kernels.segment.design import design_for, scaling_cost, temporary_copy_cost
 from fxfuse.passes.algebra.as_written import fuses_onward
 from fxfuse.passes.lift.assembly import JOINS
+from fxfuse.passes.lift.pointwise import is_pointwise
 from fxfuse.passes.rules.segment.match import SegmentScaling
 from fxfuse.passes.site import Site
 from fxfuse.planner.cost import Cost, holding, loop_cost
+from fxfuse.planner.design import Design
 
-_CALL_LAUNCHES = 10  # the dispatcher, and checking the lengths
 _TURN_LAUNCHES = 2  # one turn of a loop, with its views
 _REPEAT_SECONDS = 1e-9  # for each row: a CPU writes the ids one at a time
 _READ_BACK_LAUNCHES = 6  # a GPU stops while the host waits for the sum of the lengths
@@ -35,31 +34,28 @@ class Costs:
         return Cost(count * self._machine.launch_seconds)
 
     def _pass(self, in_place: bool = False) -> Cost:
-        if in_place:
-            return replace(loop_cost(self._machine, 2 * self._bytes, 0), flops=self._elements)
-        return loop_cost(self._machine, self._bytes, self._bytes, self._elements)
+        return scaling_cost(self._machine, self._elements, self._match.dtype, in_place)
 
     def _copy(self) -> Cost:
-        return loop_cost(self._machine, self._bytes, self._bytes) + holding(self._bytes)
+        return temporary_copy_cost(self._machine, self._bytes)
 
-    def as_op(self, in_place: bool) -> Cost:
-        fresh = loop_cost(self._machine.with_huge_pages(), self._bytes, self._bytes, self._elements)
-        cost = self._pass(in_place=True) if in_place and not self._trains else fresh
-        cost += self._launches(_CALL_LAUNCHES) + (Cost() if in_place else self._fusion_lost())
-        if not self._machine.on_gpu:  # a call for each long segment, or else gathered weights
-            weights = self._rows * self._site.count(axes_in(self._match.segments.others))
-            cost += self._launches(min(self._count, weights / LONG_SEGMENT_WEIGHTS))
-        if in_place and self._trains:
-            cost += self._copy()
-        return cost.with_gradients(self._trains)
+    def as_op(self, in_place: bool) -> Design:
+        site, match = self._site, self._match
+        weights = self._rows * site.count(axes_in(match.segments.others))
+        design = design_for(
+            self._elements, self._count, weights, match.dtype, self._machine, site.planned_kernels,
+            in_place=in_place, trains=self._trains,
+        )  # fmt: skip
+        lost = Cost() if in_place else self._fusion_lost().with_gradients(self._trains)
+        return replace(design, cost=design.cost + lost)
 
     def _fusion_lost(self) -> Cost:
         """Inductor would not have stored a pointwise operand, or a result that only loops read."""
         site, packed = self._site, self._match.packed.value
         maker = packed.storage.values[0].op
-        is_pointwise = maker is not None and torch.Tag.pointwise in getattr(maker.target, "tags", ())
+        is_loop = maker is not None and is_pointwise(maker)
         unstored = fuses_onward(site, site.value, site.flow.times[site.node].stop)
-        return Cost(self._pass().seconds * (unstored + (is_pointwise and fuses_onward(site, packed, 0))))
+        return Cost(self._pass().seconds * (unstored + (is_loop and fuses_onward(site, packed, 0))))
 
     def repeating(self, temporaries: list[Value], in_place: bool) -> Cost:
         """Inductor fuses away all these temporaries but the ids inside a `repeat_interleave`."""
@@ -78,7 +74,7 @@ class Costs:
 
     def _ids(self, repeat: Op) -> Cost:
         size = self._rows * 8
-        cost = loop_cost(self._machine, size, size) + holding(size)
+        cost = temporary_copy_cost(self._machine, size)
         if not self._machine.on_gpu:
             return cost + Cost(self._rows * _REPEAT_SECONDS)
         return cost + self._launches(_READ_BACK_LAUNCHES * (repeat.args.get("output_size") is None))

@@ -12,7 +12,6 @@ from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import axes_in
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
-from fxfuse.kernels.dispatch import plans_triton
 from fxfuse.passes.algebra.product import product_of
 from fxfuse.passes.algebra.readers import keepers_of
 from fxfuse.passes.edit.emitter import Emitter
@@ -175,13 +174,11 @@ def _proposal(
         raise Decline(
             "an update in place must know whether later calls need gradients, and only Dynamo tells", op
         )
-    after = Costs(site, match).as_op(in_place)
-    site.require_gain(before, after)
+    design = Costs(site, match).as_op(in_place)
+    site.require_gain(before, design.cost)
 
     def build(emit: Emitter) -> Labeled:
         return match.emit(emit, kernels, in_place).to(root.dtype)
 
-    is_triton = plans_triton(match.dtype, site.machine.runs_triton, site.planned_kernels)
     summary = f"{spelling} as one segment_mul{'_' * in_place}"
-    implementation = "Triton" if is_triton else "PyTorch, by segment"
-    return Proposal(root, build, summary, implementation, before, after, op, writes=tuple(writes))
+    return Proposal(root, build, summary, design.name, before, design.cost, op, writes=tuple(writes))
