@@ -25,6 +25,7 @@ class Statement:
     bytes: int
     file: str | None
     line: int | None
+    lifted: tuple[str, ...] = ()  # its formulas, if they were asked for
 
 
 @dataclass(frozen=True)

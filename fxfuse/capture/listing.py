@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 from torch.nn.functional import dropout
 
+from fxfuse.capture.formulas import formulas_of
 from fxfuse.internals.fakes import storage_key, tree_leaves
 from fxfuse.internals.tracing import size_hint
 from fxfuse.passes.shape_prop import fake_of
@@ -22,18 +23,27 @@ from fxfuse.records import Listing, Statement
 _IS_ALIAS = "fxfuse_is_alias"
 
 
-def list_graph(gm: GraphModule, parameters: Sequence[str] = ()) -> Listing:
+def list_graph(gm: GraphModule, parameters: Sequence[str] = (), lifted: bool = False) -> Listing:
     """`parameters` are the names to show for the positional arguments of the traced call."""
-    bodies = [(path, body) for path, body in gm.named_modules() if isinstance(body, GraphModule)]
-    steps = (step for path, body in bodies for step in _steps(body, f"{path}." if path else "", parameters))
+    bodies = {path: body for path, body in gm.named_modules() if isinstance(body, GraphModule)}
+    labels, names = dict[Node, str](), dict[Node, str]()
+    for path, body in bodies.items():
+        own = {node: _label(node, parameters) for node in body.graph.nodes}
+        labels |= own
+        names |= _names(own, f"{path}." if path else "")
+    formulas = formulas_of(gm, names) if lifted else {}
+    steps = (step for body in bodies.values() for step in _steps(body, labels, names, formulas))
     return Listing(tuple(steps), gm.print_readable(print_output=False).strip())
 
 
-def _steps(gm: GraphModule, prefix: str, parameters: Sequence[str]) -> Iterator[Statement]:
+def _steps(
+    gm: GraphModule,
+    labels: Mapping[Node, str],
+    names: dict[Node, str],
+    formulas: Mapping[Node, tuple[str, ...]],
+) -> Iterator[Statement]:
     storages = _storages_by_node(gm)
     results = {key for node in gm.graph.output_node().all_input_nodes for key in storages[node]}
-    labels = {node: _label(node, parameters) for node in gm.graph.nodes}
-    names = _names(labels, prefix)
     seen: set[int] = set()
     for node in gm.graph.nodes:
         tensors = _tensors(node)
@@ -58,6 +68,7 @@ def _steps(gm: GraphModule, prefix: str, parameters: Sequence[str]) -> Iterator[
             bytes=sum(fresh.values()),
             file=file,
             line=line,
+            lifted=formulas.get(node, ()),
         )
 
 

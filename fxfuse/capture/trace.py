@@ -50,6 +50,7 @@ def trace(
     for_torch: CompileOptions,
     last_pass: str | None = None,
     check_result: Callable[[Any], None] = lambda _: None,
+    lifted: bool = False,
 ) -> Report:
     """A model of one graph never runs. One with graph breaks must, to reach the code after them.
 
@@ -58,13 +59,13 @@ def trace(
     given what the model returns, if it runs.
     """
     has_values = not any(isinstance(x, FakeTensor) or _is_meta(x) for x in tree_leaves((args, kwargs)))
-    tracer = _Tracer(options, for_torch, last_pass, LARGEST_REAL_TENSOR)
+    tracer = _Tracer(options, for_torch, last_pass, lifted, LARGEST_REAL_TENSOR)
     result = None
     try:
         result = tracer.run(model, args, kwargs)
     except Exception as error:
         if has_values and tracer.has_faked and not isinstance(error, MemoryBudgetError):
-            tracer = _Tracer(options, for_torch, last_pass, math.inf)
+            tracer = _Tracer(options, for_torch, last_pass, lifted, math.inf)
             result = tracer.run(model, args, kwargs)
         elif isinstance(error, NEEDS_VALUES):
             stack = traceback.extract_tb(error.__traceback__)
@@ -80,6 +81,7 @@ class _Tracer:
     options: Options
     for_torch: CompileOptions
     last_pass: str | None
+    lifted: bool
     largest_real_tensor: float
     has_faked: bool = False
     parameters: Sequence[str] = ()
@@ -148,7 +150,7 @@ class _Tracer:
         return run_graph
 
     def rewrite_and_record(self, gm: GraphModule, example_inputs: Sequence[Any]) -> GraphPair:
-        listing = partial(list_graph, gm, () if self.report.graph_breaks else self.parameters)
+        listing = partial(list_graph, gm, () if self.report.graph_breaks else self.parameters, self.lifted)
         before = listing()
 
         def record(findings: Findings) -> None:

@@ -28,14 +28,12 @@ from fxfuse.render.diagnosis import diagnosis_text
 from fxfuse.render.dot import draw_dot
 from fxfuse.render.measurements import measurements_text
 from fxfuse.render.svg import draw_svg
-from fxfuse.render.text import graphs_code, graphs_text, report_text
+from fxfuse.render.text import dump_text, graphs_code
 from fxfuse.render.words import dtype_name, place
 from fxfuse.units import counted
 
 DUMP_FORMATS: dict[str, Callable[[Analysis], Text | str]] = {
-    "text": lambda analysis: (
-        (graphs_text(analysis) + "\n\n" if analysis.graphs else Text()) + report_text(analysis)
-    ),
+    "text": dump_text,
     "code": graphs_code,
     "json": analysis_json,
     "dot": draw_dot,
@@ -51,10 +49,14 @@ def dump(flags: Namespace) -> Text | str:
     if flags.backward:
         args, kwargs = with_gradients((args, kwargs))
     with torch.set_grad_enabled(flags.backward):
-        report = trace(example.model, args, kwargs, options, for_torch, flags.after, refuse_factory)
+        report = trace(
+            example.model, args, kwargs, options, for_torch, flags.after, refuse_factory, flags.lifted
+        )
     if stop := report.stopped_at:
         where = place(stop.file, stop.line)
         tell(f"stopped at {where}, which needs the values of a tensor; --run goes on with real tensors")
+    if flags.lifted and flags.format == "text":
+        return dump_text(report, with_plans=True)
     return DUMP_FORMATS[flags.format](report)
 
 

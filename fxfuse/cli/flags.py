@@ -54,6 +54,7 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
     )
     _add_model_flags(dump)
     dump.add_choice("--after", PASS_NAMES, "show the graph as this pass leaves it")
+    dump.add_argument("--lifted", action="store_true", help="also show each step's formula, and each plan")
     dump.add_choice("--target", TARGETS, "the device to plan for (default: the model's)")
     dump.add_argument(
         "--run", action="store_true", help="use real tensors, to get past lines that read values"
@@ -94,6 +95,8 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
         if "model" in flags:
             check_spares(flags.output, [os.path.expanduser(split_reference(flags.model)[0])])
         flags.format = flags.format or format_for(flags.output, flags.formats)
+        if getattr(flags, "lifted", False) and flags.format not in commands.TABLE_FORMATS:
+            raise ValueError(f"--lifted needs the format text or json, not {flags.format}")
     except ValueError as error:
         command.error(str(error))
     return flags

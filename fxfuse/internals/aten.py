@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxfuse.internals.fakes import FakeTensorMode, known_scalar, tree_leaves
+from fxfuse.internals.symbols import SYMBOLIC
 
 _DEPENDS_ON_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _SCALAR_READS = {torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default}
@@ -34,8 +36,19 @@ class AtenCall(NamedTuple):
         return name.removesuffix("_")
 
     @property
+    def options(self) -> tuple[str, ...]:
+        defaults = _defaults(self.target)
+        given = ((name, x) for name, x in self.args.items() if isinstance(x, (int, float, str, *SYMBOLIC)))
+        return tuple(name for name, x in given if isinstance(x, SYMBOLIC) or x != defaults[name])
+
+    @property
     def is_random(self) -> bool:
         return torch.Tag.nondeterministic_seeded in self.target.tags
+
+
+@functools.cache
+def _defaults(target: Any) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in target._schema.arguments}
 
 
 class _SeveralCalls(Exception):
@@ -136,10 +149,6 @@ def call_out_of_place(target: Any, args: dict[str, Any]) -> Any:
     if not target._schema.is_mutable:
         return call_again(target, args)
     return call_again(target, args, getattr(torch.ops.aten, target._opname.removesuffix("_")))
-
-
-def default_arguments(target: Any) -> dict[str, Any]:
-    return {x.name: x.default_value for x in target._schema.arguments if x.has_default_value()}
 
 
 def is_operator(target: Any) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from fxfuse.ir.index import Axis, Extreme, Index
+from fxfuse.ir.index import Axis, Extreme, Formula, Index
 from fxfuse.ir.sizes import Size
 
 if TYPE_CHECKING:
@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class NotNegative:
+class NotNegative(Formula):
     index: Index
 
 
 @dataclass(frozen=True)
-class Flag:
+class Flag(Formula):
     """An element of a boolean tensor, known only at run time, equals `wanted`."""
 
     element: Element
@@ -27,12 +27,12 @@ class Flag:
 
 
 @dataclass(frozen=True)
-class AllOf:
+class AllOf(Formula):
     parts: tuple[Condition, ...]
 
 
 @dataclass(frozen=True)
-class AnyOf:
+class AnyOf(Formula):
     parts: tuple[Condition, ...]
 
 

@@ -21,6 +21,7 @@ class Rewrite:
     bytes_before: int
     bytes_after: int
     notes: tuple[str, ...] = ()
+    plan: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # labelled lines of its reasoning
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,17 @@ Bounds = tuple[Size, Size]
 _MOST_ATOMS = 256
 
 
+class Formula:
+    """Prints as mathematics."""
+
+    __slots__ = ()
+
+    def __str__(self) -> str:
+        from fxfuse.ir.text import Printer  # it imports every kind of formula
+
+        return Printer().text(self)
+
+
 class Axis:
     """A loop variable in `range(size)`.
 
@@ -58,7 +69,7 @@ class Extreme:
 Atom = Axis | Quotient | Remainder | Extreme
 
 
-class Index:
+class Index(Formula):
     """A constant plus multiples of atoms, as in `4 * i + j // 2 - 1`.
 
     Splitting an axis changes how an index is spelled, but not which function it is. So its hash comes from

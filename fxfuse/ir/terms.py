@@ -9,13 +9,13 @@ from typing import Any, TypeGuard
 import torch
 
 from fxfuse.ir.conditions import Condition
-from fxfuse.ir.index import Axis, Index, axes_in, bind, radix_axes
+from fxfuse.ir.index import Axis, Formula, Index, axes_in, bind, radix_axes
 from fxfuse.ir.sizes import Size
 from fxfuse.ir.values import Op, Value
 
 
 @dataclass(frozen=True)
-class Element:
+class Element(Formula):
     """`value[index]`, as it is just before the op at `time` runs."""
 
     value: Value
@@ -40,21 +40,21 @@ class Element:
 
 
 @dataclass(frozen=True)
-class Number:
+class Number(Formula):
     """A Python number, a symbolic scalar of torch's, or a symbolic size."""
 
     value: Any
 
 
 @dataclass(frozen=True)
-class Position:
+class Position(Formula):
     """An integer that the indices alone give, as in `arange`."""
 
     index: Index
 
 
 @dataclass(frozen=True)
-class Pointwise:
+class Pointwise(Formula):
     """`name` is ATen's, or "cast". `mul` takes any number of operands. Operands are not yet cast.
 
     Arithmetic has its numbers among its operands. Any other function has only its tensors there, and `op`
@@ -68,7 +68,7 @@ class Pointwise:
 
 
 @dataclass(frozen=True)
-class Reduce:
+class Reduce(Formula):
     """The sum of `body` over `loops`, or another reduction by ATen's name, such as "amax" or "logsumexp".
 
     A matmul is a sum of a `mul` that is never stored. `op` gives other arguments, such as a norm's order.
@@ -87,7 +87,7 @@ class Reduce:
 
 
 @dataclass(frozen=True)
-class AlongAxis:
+class AlongAxis(Formula):
     """One entry of what an op makes of a whole row, as softmax, a norm, cumsum and top-k do.
 
     The operands give the row, and any weights, as `loops` run. `position` says which entry is meant, and is
@@ -107,7 +107,7 @@ class AlongAxis:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Choice(Formula):
     """The indices in a branch are in bounds only where that branch is taken.
 
     The condition is an element where a boolean tensor decides.
@@ -126,7 +126,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Joined:
+class Joined(Formula):
     """The piece of a `cat` or `stack` that holds `position`."""
 
     position: Index
@@ -134,7 +134,7 @@ class Joined:
 
 
 @dataclass(frozen=True)
-class Gathered:
+class Gathered(Formula):
     """`value[index]`, where some entries are read from integer tensors."""
 
     value: Value
@@ -152,3 +152,19 @@ def is_literal_zero(term: Term) -> bool:
 
 def is_sum(term: Term | None) -> TypeGuard[Reduce]:
     return isinstance(term, Reduce) and term.name == "sum"
+
+
+def with_elements(term: Term, change: Callable[[Element], Element]) -> Term:
+    """The term with each element that is an operand changed. Those of a `cat` or a gather stay."""
+    if isinstance(term, Element):
+        return change(term)
+    if isinstance(term, Pointwise):
+        return replace(term, operands=tuple(with_elements(x, change) for x in term.operands))
+    if isinstance(term, AlongAxis):
+        return replace(term, operands=tuple(map(change, term.operands)))
+    if isinstance(term, Reduce):
+        return replace(term, body=with_elements(term.body, change))
+    if isinstance(term, Choice):
+        condition = change(term.condition) if isinstance(term.condition, Element) else term.condition
+        return Choice(condition, with_elements(term.then, change), with_elements(term.otherwise, change))
+    return term

@@ -142,4 +142,11 @@ def _record(kind: str, site: Site, proposal: Proposal) -> Rewrite:
         before.temporary_bytes,
         after.temporary_bytes,
         (*proposal.notes, *([price] if price else []), *[_PINNED] * site.facts.pins_a_size),
+        tuple(_reasoning(site, proposal)),
     )
+
+
+def _reasoning(site: Site, proposal: Proposal) -> Iterator[tuple[str, str]]:
+    yield from (("guard", str(fact)) for fact in dict.fromkeys(site.facts.assumed) if fact is not sympy.true)
+    yield from (("cost before", str(proposal.before)), ("cost after", str(proposal.after)))
+    yield from (("plan", line) for plan in proposal.plans for line in str(plan).splitlines())

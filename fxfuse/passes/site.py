@@ -23,6 +23,7 @@ from fxfuse.passes.prove.facts import Facts
 from fxfuse.planner.choice import Trade
 from fxfuse.planner.cost import Cost
 from fxfuse.planner.machine import Machine, machine_for
+from fxfuse.planner.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Proposal:
     after: Cost
     op: Op | None = None  # whose line the report gives, if not the site's
     notes: tuple[str, ...] = ()
+    plans: tuple[Plan, ...] = ()  # of the contractions that it computes
     writes: tuple[Op, ...] = ()  # if there are any, `build` makes them instead, on the root's value in place
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fxfuse.planner.machine import Machine
+from fxfuse.units import in_bytes, in_flops, in_seconds
 
 _REUSED_BYTES = 32 * 2**20  # glibc maps a larger block afresh each time
 VECTOR_LENGTH, _NARROW_SLOWDOWN, _PACKING_SLOWDOWN = 16, 5, 1.5
@@ -21,6 +22,12 @@ class Cost:
     temporary_bytes: int = 0  # all that is stored besides the result
     scratch_bytes: int = 0  # the most of it at one time
     saved_bytes: int = 0  # the part that waits for the backward
+
+    def __str__(self) -> str:
+        saved = f", {in_bytes(self.saved_bytes)} saved" * bool(self.saved_bytes)
+        return (
+            f"{in_seconds(self.seconds)}, {in_flops(self.flops)}, {in_bytes(self.scratch_bytes)} held{saved}"
+        )
 
     def __add__(self, other: Cost) -> Cost:
         """One after the other."""

@@ -8,10 +8,13 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import NamedTuple
 
+import opt_einsum
+
 from fxfuse.planner.cost import VECTOR_LENGTH, Cost, copy_cost, loop_cost, matmul_cost
 from fxfuse.planner.machine import Machine
 from fxfuse.planner.network import Labels, Network
 from fxfuse.planner.orders import Order, candidate_orders
+from fxfuse.units import in_bytes
 
 _ABOUT_EQUAL = 1.05
 _LOOP_MARGIN = 3  # a loop of Inductor's reaches its rate only in a good layout
@@ -63,6 +66,28 @@ class Plan:
     steps: tuple[PlanStep, ...]
     scaled: int  # the smallest tensor, which takes the scale
     cost: Cost
+
+    def __str__(self) -> str:
+        """The sizes, then a line for each step, as einsum would spell it."""
+        network, tensors = self.network, [*self.network.operands, *(step.result for step in self.steps)]
+        lines = [", ".join(f"{_spelled((label,))}={size}" for label, size in enumerate(network.sizes))]
+        for step in self.steps:
+            equation = f"{','.join(_spelled(tensors[n]) for n in step.tensors)}->{_spelled(step.result)}"
+            kind = "matmul" if step.groups else "loop"
+            lines.append(f"{equation} by a {kind}, into {in_bytes(network.bytes(step.result))}")
+        return "\n".join(lines)
+
+    def formula(self) -> str:
+        """On one line, such as `(ab @ (cb @ cd)) -> ad`."""
+        names = list(map(_spelled, self.network.operands))
+        for step in self.steps:
+            joined = (" @ " if step.groups else " * ").join(names[n] for n in sorted(step.tensors))
+            names.append(f"({joined})" if len(step.tensors) > 1 else f"sum({joined})")
+        return f"{names[-1]} -> {_spelled(self.network.output)}"
+
+
+def _spelled(labels: Labels) -> str:
+    return "".join(map(opt_einsum.get_symbol, labels)) or "1"
 
 
 @functools.lru_cache(maxsize=1024)

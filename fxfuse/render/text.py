@@ -17,9 +17,14 @@ from fxfuse.units import counted, in_bytes, in_flops
 UNKNOWN_PLACE = "(the graph has no source lines)"
 
 
-def report_text(analysis: Analysis) -> Text:
+def dump_text(analysis: Analysis, with_plans: bool = False) -> Text:
+    graphs = graphs_text(analysis) + "\n\n" if analysis.graphs else Text()
+    return graphs + report_text(analysis, with_plans)
+
+
+def report_text(analysis: Analysis, with_plans: bool = False) -> Text:
     sections = {
-        "Rewrites": _rewrites(analysis),
+        "Rewrites": _rewrites(analysis, with_plans),
         "Declined": _declined(analysis),
         "Graph breaks": (line for each in analysis.graph_breaks for line in _graph_break(each)),
         "Sizes that Python fixes (each new size compiles again)": _fixed_sizes(analysis),
@@ -85,7 +90,7 @@ def _source(depth: int, file: str | None, line: int | None) -> Iterator[Text]:
         yield _line(depth, (f"> {code}", "dim"))
 
 
-def _rewrites(analysis: Analysis) -> Iterator[Text]:
+def _rewrites(analysis: Analysis, with_plans: bool) -> Iterator[Text]:
     for each, count in Counter(analysis.rewrites).items():
         yield from _heading(each.kind, "bold green", each.file, each.line, count)
         yield _line(2, (each.summary, ""))
@@ -94,6 +99,7 @@ def _rewrites(analysis: Analysis) -> Iterator[Text]:
             ("temporaries", f"{in_bytes(each.bytes_before)} -> {in_bytes(each.bytes_after)}"),
             ("arithmetic", f"{in_flops(each.flops_before)} -> {in_flops(each.flops_after)}"),
             *(("note", note) for note in each.notes),
+            *(each.plan if with_plans else ()),
         ]
         yield from table(2, facts, ("dim", ""))
 
@@ -143,7 +149,9 @@ def _steps(listing: Listing) -> Iterator[Text]:
         )
         for step in listing.steps
     ]
-    return table(1, rows, ("bold", "", "cyan", ""))
+    for step, line in zip(listing.steps, table(1, rows, ("bold", "", "cyan", ""))):
+        yield line
+        yield from (_line(8, (formula, "green")) for formula in step.lifted)
 
 
 def _statement(step: Statement) -> str:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from fxfuse.ir.conditions import Conditions
-from fxfuse.ir.index import Axis, Index, axes_in, bind
+from fxfuse.ir.index import Index, axes_in, bind
 from fxfuse.ir.sizes import product
-from fxfuse.ir.terms import Element, Gathered, Pointwise, Reduce, Term, is_sum
+from fxfuse.ir.terms import Gathered, Pointwise, Reduce, Term, is_sum, with_elements
 from fxfuse.ir.values import Op
 from fxfuse.passes.algebra.paths import Path, paths_of
 from fxfuse.passes.algebra.sources import holds
@@ -59,7 +59,8 @@ class Reading:
         self.totals += filter(None, [producer(stop.element.value, stop.element.time)])
         outer = path.until(stop).steps
         inner = path.steps[: len(path.steps) - len(outer)]
-        body = substituted(total.body, bind(loops, self.loops) if loops is not self.loops else {})
+        shared = bind(loops, self.loops) if loops is not self.loops else {}
+        body = with_elements(total.body, lambda x: x.substitute(shared)) if shared else total.body
         return self.add_summand(replace(total, body=body), path.conditions, inner, outer)
 
     def add_summand(self, total: Reduce, given: Conditions, inner: Steps = (), outer: Steps = ()) -> bool:
@@ -98,10 +99,3 @@ def _size(loop: Index) -> object:
 
 def _is_linear(steps: Steps, dtype: torch.dtype) -> bool:
     return all(step.is_linear and holds(step.dtype, dtype) for step in steps)
-
-
-def substituted(body: Term, values: dict[Axis, Index]) -> Term:
-    """For the body of a total."""
-    if isinstance(body, Pointwise):
-        return replace(body, operands=tuple(substituted(operand, values) for operand in body.operands))
-    return body.substitute(values) if isinstance(body, Element) and values else body

@@ -109,8 +109,8 @@ class Chooser:
         dtype = accumulator_for(least) if self.site.mode.grad else least
         masks = any(
             self.site.may_train(x.value)
-            for product in inner.products
-            for x in product.reads
+            for each in inner.contractions
+            for x in each.product.reads
             if x.value is not lookup.table.value
         )
         return LookedUp(axes, self._with_result(inner, least) + gather, inner, lookup, dtype, masks)

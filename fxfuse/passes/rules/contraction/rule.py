@@ -54,7 +54,7 @@ def contraction(site: Site) -> Proposal | None:
         if trade.is_worth_telling and not scheme.is_view:
             raise Decline(trade.why_declined(), total)
         return None
-    poles = moved_poles(site, scheme.products, scheme.ops)
+    poles = moved_poles(site, [each.product for each in scheme.contractions], scheme.ops)
     return Proposal(
         root,
         lambda emit: scheme.build(emit.amended(poles.as_nan)).to(root.dtype),
@@ -63,6 +63,7 @@ def contraction(site: Site) -> Proposal | None:
         before,
         after,
         total,
+        plans=tuple(each.plan for each in scheme.contractions),
     )
 
 

@@ -6,7 +6,6 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
-import opt_einsum
 import torch
 
 from fxfuse.ir.index import Axis, axes_in
@@ -49,8 +48,8 @@ class Contracted:
         return self.product.ops
 
     @property
-    def products(self) -> tuple[Product, ...]:
-        return (self.product,)
+    def contractions(self) -> tuple[Contracted, ...]:
+        return (self,)
 
     @property
     def is_view(self) -> bool:
@@ -61,11 +60,7 @@ class Contracted:
         if len(network.operands) > _MOST_OPERANDS_TO_SPELL:
             text = f"{len(network.operands)} tensors in {len(steps)} steps"
         else:
-            names = ["".join(map(opt_einsum.get_symbol, labels)) or "1" for labels in network.operands]
-            for step in steps:
-                joined = (" @ " if step.groups else " * ").join(names[n] for n in sorted(step.tensors))
-                names.append(f"({joined})" if len(step.tensors) > 1 else f"sum({joined})")
-            text = f"{names[-1]} -> {''.join(map(opt_einsum.get_symbol, network.output)) or '1'}"
+            text = self.plan.formula()
         return text if self.budget is None else f"{text} in {self.blocks} block{'s' * (self.blocks > 1)}"
 
     def build(self, emit: Emitter) -> Labeled:
@@ -106,7 +101,7 @@ class Added:
     def ops(self) -> tuple[Op, ...]:
         """Those that it stands for. One term may open a tensor that another reads whole, and that stays."""
         ops = dict.fromkeys(op for term in self.terms for op in term.ops)
-        needed = [x.value for product in self.products for x in product.reads]
+        needed = [x.value for each in self.contractions for x in each.product.reads]
         while needed:
             if (op := needed.pop().op) and op in ops:
                 del ops[op]
@@ -114,14 +109,14 @@ class Added:
         return tuple(ops)
 
     @property
-    def products(self) -> tuple[Product, ...]:
-        return tuple(product for term in self.terms for product in term.products)
+    def contractions(self) -> tuple[Contracted, ...]:
+        return tuple(each for term in self.terms for each in term.contractions)
 
     def describe(self) -> str:
         return " + ".join(f"[{term.describe()}]" for term in self.terms)
 
     def build(self, emit: Emitter) -> Labeled:
-        readers = Counter(x.value for product in self.products for x in product.reads)
+        readers = Counter(x.value for each in self.contractions for x in each.product.reads)
         emit = emit.widened({value for value, count in readers.items() if count > 1}, self.dtype)
         total = self.terms[0].build(emit).aligned(self.axes)
         is_own = self.terms[0].axes == self.axes and not self.terms[0].is_view
@@ -148,8 +143,8 @@ class LookedUp:
         return self.inner.ops
 
     @property
-    def products(self) -> tuple[Product, ...]:
-        return self.inner.products
+    def contractions(self) -> tuple[Contracted, ...]:
+        return self.inner.contractions
 
     def describe(self) -> str:
         return f"{self.inner.describe()} for each row of the table, then the lookup"
