@@ -3,13 +3,18 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder -q
+
+.PHONY: demo test test-slow lint
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/outer_product.py
 
 test: $(VENV)/.ready
-	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder -q
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.ready
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

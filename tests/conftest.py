@@ -13,6 +13,13 @@ import pytest
 from fxfuse.planner import rates
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("kernels") == "triton":
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def fresh_compile_cache():
     """An old cache would serve backward formulas that the source no longer has."""

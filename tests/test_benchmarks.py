@@ -37,6 +37,7 @@ def test_the_search_for_the_longest_input(limit, found):
     assert longest.search(lambda length: length <= limit, 1024, 64) == found
 
 
+@pytest.mark.slow
 def test_run_resume_and_report(tmp_path, capsys):
     saved, page = tmp_path / "saved.json", tmp_path / "page.md"
     command = [

@@ -1,10 +1,12 @@
 import re
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from fxfuse.cli import main
 from fxfuse.passes import pipeline
 from tests.passes.harness import rewritten_like_eager
 
@@ -28,6 +30,7 @@ def name(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name)
+@pytest.mark.slow
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert any(not name.startswith("__") for name in run_examples(page, tmp_path))
@@ -46,3 +49,11 @@ def test_the_manuals_own_rule_works(tmp_path, monkeypatch):
     rewritten = rewritten_like_eager(lambda x: x.exp().T.contiguous().sum(1), torch.randn(5, 6))
     assert rewritten.kinds == ["contraction"]
     assert ".permute([1, 0])" in rewritten.graphs[0].code
+
+
+def test_the_walk_through_shows_what_dump_prints(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert main(["dump", f"{ROOT}/examples/local_attention.py:build", "--target", "cpu", "--lifted"]) == 0
+    printed, page = capsys.readouterr().out, (ROOT / "docs" / "architecture.md").read_text()
+    listings = re.findall(r"^```text\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    assert listings and [x for x in "".join(listings).splitlines() if x not in printed] == []

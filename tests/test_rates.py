@@ -87,6 +87,7 @@ def test_a_plan_names_triton_only_where_it_can_run(target, says_triton):
     assert {"Triton" in each.implementation for each in found} == {says_triton}
 
 
+@pytest.mark.slow
 def test_nothing_needs_triton_on_a_cpu():
     script = """
 import sys

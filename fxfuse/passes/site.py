@@ -39,7 +39,7 @@ class Proposal:
     op: Op | None = None  # whose line the report gives, if not the site's
     notes: tuple[str, ...] = ()
     plans: tuple[Plan, ...] = ()  # of the contractions that it computes
-    writes: tuple[Op, ...] = ()  # if there are any, `build` makes them instead, on the root's value in place
+    writes: tuple[Op, ...] = ()  # writes in place that go, since `build` makes the same change
 
 
 @dataclass(frozen=True)

@@ -207,6 +207,20 @@ def test_after_shows_the_graph_as_one_pass_leaves_it(run, last_pass, is_fused):
     assert ("outer_linear" in graph, "outer_linear" in report) == (is_fused, is_fused)
 
 
+def test_lifted_shows_formulas_and_the_plan_and_changes_nothing_else(run):
+    words = "dump", "my_model.py:with_inputs", "--force", "--target", "cpu"
+    plain, lifted = run(*words).out, run(*words, "--lifted").out
+    assert "= sum(" in lifted and "cost after" in lifted and "cost after" not in plain
+    assert set(plain.splitlines()) < set(lifted.splitlines())
+    graph = json.loads(run(*words, "--lifted", "--format", "json").out)["graphs"][0]
+    assert any(step["lifted"] for step in graph["before"]["steps"])
+
+
+def test_lifted_is_refused_with_a_format_that_cannot_show_it(capsys):
+    assert main(["dump", "my_model.py:with_inputs", "--lifted", "--format", "svg"]) == 2
+    assert "text or json" in capsys.readouterr().err
+
+
 def test_dump_stops_at_a_line_that_needs_values_unless_it_may_run(run):
     words = "dump", "my_model.py:branching", *SMALL, "--force", "--format", "json"
     stopped = run(*words)
@@ -302,6 +316,7 @@ def test_a_damaged_program_is_named(capsys, part):
     assert "'bad.pt2'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_bench_measures_a_training_step_three_ways(run, monkeypatch):
     monkeypatch.setattr(meters, "SHORTEST_SAMPLE_SECONDS", 1e-9)
     captured = run(

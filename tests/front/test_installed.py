@@ -47,6 +47,7 @@ def run(site, tmp_path):
     return lambda *words: subprocess.check_output(words, cwd=tmp_path, env=environment, text=True)
 
 
+@pytest.mark.slow
 def test_the_backend_needs_no_import_and_a_second_process_starts_from_the_cache(site, run):
     first, second = (json.loads(run(sys.executable, "-c", NO_IMPORT)) for _ in range(2))
     assert Path(first["file"]).is_relative_to(site)
@@ -54,6 +55,7 @@ def test_the_backend_needs_no_import_and_a_second_process_starts_from_the_cache(
     assert (first["cache_hits"], second["cache_hits"]) == (0, 1)
 
 
+@pytest.mark.slow
 def test_the_command_is_installed(site, run):
     shown = run(site / "bin/fxfuse", "dump", f"{ROOT}/examples/outer_product.py:build")
     assert "fxfuse: 1 rewrite," in shown

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -56,5 +57,6 @@ def train(rank, store):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_gradients_equal_those_of_one_process(tmp_path):
     torch.multiprocessing.spawn(train, (tmp_path / "store",), RANKS)

@@ -25,6 +25,7 @@ def test_both_passes_trace_ahead_of_time_for_any_length(model, compiles):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_all_kinds_run_in_one_graph_that_the_cache_then_serves(compiles):
     model = AllKinds()
     for expected in ("autograd_cache_miss", "autograd_cache_hit"):

@@ -33,6 +33,7 @@ for path in pathlib.Path(sys.argv[1]).glob("*.pt2"):
 """
 
 
+@pytest.mark.slow
 def test_an_exported_graph_takes_other_lengths_in_a_new_process(tmp_path):
     batches, models = [tokens(12), tokens(30)], {kind: make().eval() for kind, make in MODELS.items()}
     shapes = [{1: torch.export.Dim("length", min=6, max=60)}]

@@ -157,6 +157,7 @@ def test_the_trials_launch_each_configuration_that_the_call_does(name, device, m
 
 
 @pytest.mark.measures_rates
+@pytest.mark.slow
 def test_doctor_passes_every_kernel(device, capsys, monkeypatch):
     monkeypatch.setattr(dispatch, "is_card", lambda device: device.type == "cuda")
     assert (

@@ -85,6 +85,7 @@ def test_a_buffer_may_be_refilled_before_the_backward(name):
 @pytest.mark.parametrize(
     "name", ["padding", "padding by lengths", "padding of an explicit softmax", "bias", "lengths", "keys"]
 )
+@pytest.mark.slow
 def test_under_inductor_too(name):
     function, *inputs = REFILLED[name]
     fast = fxfuse.optimize(function, force=True)

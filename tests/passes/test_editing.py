@@ -40,6 +40,7 @@ def test_the_caller_may_write_a_result_before_the_backward(function):
     assert rewritten.kinds
 
 
+@pytest.mark.slow
 def test_the_caller_may_write_a_result_of_inductor_before_the_backward():
     def function(q, k, v):
         return window(q, k, v), window(k, v, q).clone(), band(q, k, v)
@@ -50,6 +51,7 @@ def test_the_caller_may_write_a_result_of_inductor_before_the_backward():
     assert_like_eager(written(function), written(fxfuse.optimize(function, force=True)), *inputs())
 
 
+@pytest.mark.slow
 def test_inductor_saves_an_input_as_it_was_before_the_graph_wrote_it():
     def function(q, k, v, keep):
         visible = ((torch.arange(N)[:, None] - torch.arange(N)).abs() <= 2) & keep

@@ -22,6 +22,7 @@ PATTERN_OF = {
 
 
 @pytest.mark.parametrize("first", range(FIRST, FIRST + COUNT, BATCH))
+@pytest.mark.slow
 def test_random_programs_match_eager(first):
     seeds, fired, faults = range(first, min(first + BATCH, FIRST + COUNT)), collections.Counter(), []
     for seed in seeds:
@@ -34,6 +35,7 @@ def test_random_programs_match_eager(first):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_each_kind_trains_under_inductor(kind):
     """On the first program in which it fires."""
 

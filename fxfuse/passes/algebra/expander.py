@@ -22,7 +22,7 @@ _MOST_FACTORS_TO_SLICE = 16  # each one's gradient is planned and sliced on its 
 
 
 class Expander:
-    """It looks only through values that have no other reader and are as wide as the site's."""
+    """Looks only through values that have no other reader, and whose dtype is no narrower than the site's."""
 
     def __init__(self, site: Site) -> None:
         self.site, self.dtype = site, site.value.dtype

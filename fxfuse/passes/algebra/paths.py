@@ -27,7 +27,10 @@ class Stop(NamedTuple):
 
 @dataclass(frozen=True)
 class Path:
-    """Where the conditions hold, the start is what the steps make of `end`."""
+    """One branch of the way back: where the conditions hold, the start is the steps applied to `end`.
+
+    `F.pad(x, (1, 0)).exp()[i]` has two: `exp(x[i - 1])` where `i >= 1`, and `exp(0)` elsewhere.
+    """
 
     end: Term
     conditions: Conditions = ()

@@ -20,7 +20,7 @@ from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op, Value
 from fxfuse.passes.algebra.product import Product
 from fxfuse.passes.algebra.sources import TOTALS
-from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.edit.emitter import Labeled
 from fxfuse.passes.lift.assembly import JOINS
 from fxfuse.passes.lift.origins import is_move, values_behind
 from fxfuse.passes.lift.pointwise import DIVIDES, MULTIPLIES, SCALINGS, SUMS

@@ -12,8 +12,7 @@ from torch import Tensor
 from fxfuse.ir.index import Axis, Index, axes_in
 from fxfuse.ir.terms import Element, Number, Pointwise, Term, is_sum
 from fxfuse.ir.values import Op
-from fxfuse.passes.edit.emitter import Emitter, Groups
-from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.edit.emitter import Emitter, Groups, Labeled
 
 # Scales that were spread along a chain keep its values in range. Gathered in one place, they may not.
 _SCALE_RANGE = 1e12

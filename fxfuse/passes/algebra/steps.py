@@ -96,7 +96,7 @@ def after_steps(emit: Emitter, tensor: Tensor, steps: Steps) -> Tensor:
 
 
 def folded(number: float, steps: Steps) -> float | None:
-    """What the steps make of a number, unless they read something that is known only at run time."""
+    """The steps applied to a number, unless they read something that is known only at run time."""
     for step in steps:
         if not _has_only_literals(step):
             return None

@@ -21,8 +21,7 @@ from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Mode, Op, Storage, Value
 from fxfuse.kernels.snapshot import snapshot
-from fxfuse.passes.edit.emitter import Emitter
-from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.edit.emitter import Emitter, Labeled
 from fxfuse.passes.edit.layout import is_dense, laid_out_like, memory_order
 from fxfuse.passes.edit.liveness import Liveness
 from fxfuse.passes.edit.saved import Saved

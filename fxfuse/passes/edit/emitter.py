@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,22 @@ from fxfuse.ir.index import Axis, radix_axes
 from fxfuse.ir.sizes import Size, product
 from fxfuse.ir.terms import Element, Number
 from fxfuse.ir.values import Value
-from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.kernels.contraction.steps import arranged
+
+
+class Labeled(NamedTuple):
+    """A tensor with one axis to a dim."""
+
+    tensor: Tensor
+    axes: tuple[Axis, ...]
+
+    def to(self, dtype: torch.dtype) -> Labeled:
+        return self if self.tensor.dtype == dtype else self._replace(tensor=self.tensor.to(dtype))
+
+    def aligned(self, axes: Sequence[Axis]) -> Tensor:
+        """The tensor in this order of axes, with a dim of size 1 for each that it lacks."""
+        return arranged(self.tensor, self.axes, axes)
+
 
 Groups = Sequence[Sequence[Axis]]
 Amendment = Callable[[Element, Labeled], Labeled]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from fxfuse.internals.symbols import Symbols, size_of
-from fxfuse.passes.edit.labeled import permuted
 
 
 def memory_order(fake: Tensor, symbols: Symbols) -> list[int]:
@@ -37,4 +37,9 @@ def is_dense(fake: Tensor, symbols: Symbols) -> bool:
 def laid_out_like(tensor: Tensor, fake: Tensor, symbols: Symbols) -> Tensor:
     """Also where they agree already: a real kernel's strides may not be its fake's."""
     order = memory_order(fake, symbols)
-    return permuted(permuted(tensor, order).contiguous(), [order.index(dim) for dim in range(fake.ndim)])
+    return _permuted(_permuted(tensor, order).contiguous(), [order.index(dim) for dim in range(fake.ndim)])
+
+
+def _permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    assert len(order) == tensor.ndim
+    return tensor if list(order) == sorted(order) else tensor.permute(list(order))

@@ -12,8 +12,7 @@ import torch
 from fxfuse.ir.conditions import AllOf, Condition, Flag, NotNegative
 from fxfuse.ir.index import Atom, Axis, Extreme, Index, Remainder, axes_in, radix_axes
 from fxfuse.ir.terms import Element
-from fxfuse.passes.edit.emitter import Emitter
-from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.edit.emitter import Emitter, Labeled
 
 
 def combined(function: Callable[..., torch.Tensor], operands: Sequence[Any]) -> Labeled:

@@ -50,7 +50,11 @@ class Band:
 
 
 class Cell(NamedTuple):
-    """Distances between two cuts and in one residue class, with one outcome of each test on the key."""
+    """Pairs of a query and a key that no condition tells apart.
+
+    For `abs(j - i) <= 4 and (j - i) % 2 == 0 and keep[j]`, one is the even distances from -4 to 4 at keys
+    that are kept: one interval, one residue, and one outcome of each test on the key.
+    """
 
     interval: int
     residue: int

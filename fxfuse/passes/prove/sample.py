@@ -19,7 +19,7 @@ _RANDOM_POINTS = 24
 
 
 def nearest_multiple(facts: Facts, division: Quotient | Remainder) -> Index:
-    """The part of the quotient that grows with the axes. A pad-and-view skew leaves only a little over."""
+    """The part of the quotient that grows with the axes: `i`, for `(i * (n + 1) + j) // n`."""
     divisor = facts.example(division.divisor)
     return Index(0, {atom: round(facts.example(n) / divisor) for atom, n in division.inner.terms.items()})
 

@@ -52,6 +52,7 @@ def compiled():
     return compile_launches(launches, CARDS)
 
 
+@pytest.mark.slow
 def test_half_precision_uses_tensor_cores_and_compiles_once_for_all_lengths(compiled):
     records = [record for record in compiled if record.card != "sm_86"]
     assert len(records) == (4 + 5) * 3

@@ -1,5 +1,6 @@
 """The band kernels as a GPU's compiler sees them."""
 
+import pytest
 import torch
 
 from fxfuse.kernels.band.op import band_apply, band_scores
@@ -25,12 +26,14 @@ def other_launches():
     band_apply(band_scores(x, x, 32, 32, kernels="triton"), x, 32, 32, kernels="triton")
 
 
+@pytest.mark.slow
 def test_half_precision_uses_tensor_cores_and_one_kernel_for_all_lengths():
     records = compile_launches(half_launches, ("sm_80", "sm_86", "sm_90"))
     assert [record.tensor_cores for record in records] == ["mma.sync"] * 6 + ["wgmma"] * 3
     assert not any(record.spilled_bytes for record in records)
 
 
+@pytest.mark.slow
 def test_fp32_stays_off_tensor_cores_and_new_offsets_need_no_new_kernel():
     records = compile_launches(other_launches, ("sm_90",))
     assert len(records) == 3 + 3 + 2

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from fxfuse.kernels.launch import gpu_of
@@ -31,6 +32,7 @@ def launches():
             run(33 + more, 257 + more, SHALLOW_M, torch.bfloat16)
 
 
+@pytest.mark.slow
 def test_every_configuration_compiles_well():
     records = compile_launches(launches, ("sm_80", "sm_86", "sm_90"))
     assert {record.kernel for record in records} == {"_one_kernel", "_project", "_accumulate"}

@@ -113,6 +113,7 @@ def launches():
             segment_mul(packed, weights, lengths=lengths, kernels="triton").backward(packed)
 
 
+@pytest.mark.slow
 def test_kernels_compile_without_spills():
     cards = ("sm_80", "sm_90")
     records = compile_launches(launches, cards)

@@ -18,8 +18,7 @@ from fxfuse.kernels.band.op import band_apply, band_scores
 from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.passes.algebra.as_written import cost_as_written
 from fxfuse.passes.edit.editor import Build
-from fxfuse.passes.edit.emitter import Emitter
-from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.edit.emitter import Emitter, Labeled
 from fxfuse.passes.rules.attention.cost import as_written, count_scores
 from fxfuse.passes.rules.attention.endings import Attention
 from fxfuse.passes.rules.attention.operands import AttentionOperands, Axes, require_views

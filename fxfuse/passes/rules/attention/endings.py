@@ -35,7 +35,7 @@ class Attention:
 
     root: Element
     op: Op  # the softmax, or SDPA
-    row: tuple[Index, ...]  # which softmax
+    row: tuple[Index, ...]  # the index of the weights, but for the key
     key: Index
     logits: Logits
     values: Element | None = None

@@ -28,7 +28,7 @@ _MOST_STEPS = 64  # this stops the walk into a model's activations
 
 
 class Level(NamedTuple):
-    """What a mask makes of a logit: `offset` is added to it, or else takes its place."""
+    """One value of a mask: `scores + mask` adds the offset, and `masked_fill` replaces the score by it."""
 
     offset: float
     is_added: bool
@@ -47,6 +47,8 @@ class Addend:
 
 @dataclass(frozen=True)
 class Logits:
+    """The sum of the addends, under a mask that takes each level where its condition holds."""
+
     addends: tuple[Addend, ...] = ()
     cases: dict[Level, Condition] = field(default_factory=lambda: {UNMASKED: TRUE})
     ops: tuple[Op, ...] = ()  # those that it stands for, apart from the mask's own

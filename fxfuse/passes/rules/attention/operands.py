@@ -14,8 +14,7 @@ from fxfuse.ir.index import Axis, axes_in
 from fxfuse.ir.terms import Element
 from fxfuse.passes.algebra.expander import Expander
 from fxfuse.passes.algebra.product import Product
-from fxfuse.passes.edit.emitter import Emitter
-from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.edit.emitter import Emitter, Labeled
 from fxfuse.passes.rules.attention.endings import Attention
 from fxfuse.passes.rules.attention.scores import Bias, Scores
 from fxfuse.passes.site import Site

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import reduce
+from typing import NamedTuple
 
 import torch
 
 from fxfuse.ir.findings import Decline
-from fxfuse.ir.index import axes_in
+from fxfuse.ir.index import Axis, axes_in
 from fxfuse.ir.terms import Element, Term
 from fxfuse.ir.values import Op
 from fxfuse.kernels.dtypes import DTYPES
@@ -19,14 +21,33 @@ from fxfuse.passes.algebra.product import Product
 from fxfuse.passes.algebra.readers import readers_of
 from fxfuse.passes.algebra.sources import holds, sources_of
 from fxfuse.passes.algebra.sums import Summand, summands_of
-from fxfuse.passes.edit.emitter import Emitter
-from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.edit.emitter import Emitter, Labeled
 from fxfuse.passes.edit.layout import is_dense
 from fxfuse.passes.lift.products import MATMULS
-from fxfuse.passes.rules.attention.grid import Grid, grid_of
 from fxfuse.passes.site import Proposal, Site
 
 _MOST_TERMS = 4
+
+
+class Grid(NamedTuple):
+    """The axes of the keys, cut into those of a grid's rows and those of its columns."""
+
+    rows: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
+
+    def describe(self, site: Site) -> str:
+        return f"row and column terms on a grid of {site.count(self.rows)} x {site.count(self.columns)} keys"
+
+
+def grid_of(site: Site, keys: tuple[Axis, ...], terms: Sequence[Element]) -> Grid | None:
+    """The squarest such that some terms vary with the row, some with the column, and none with both."""
+    grids = []
+    for cut in range(1, len(keys)):
+        grid = Grid(keys[:cut], keys[cut:])
+        sides = {tuple(not set(term.axes).isdisjoint(side) for side in grid) for term in terms}
+        if sides - {(False, False)} == {(True, False), (False, True)}:
+            grids.append(grid)
+    return min(grids, key=lambda grid: sum(map(site.count, grid)), default=None)
 
 
 def biased_scores(site: Site) -> Proposal | None:

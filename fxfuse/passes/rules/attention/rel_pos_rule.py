@@ -12,13 +12,11 @@ from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import axes_in
 from fxfuse.kernels.rel_pos.design import attention_design
 from fxfuse.kernels.rel_pos.op import rel_pos_attention
-from fxfuse.passes.edit.emitter import Emitter
-from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.edit.emitter import Emitter, Labeled
 from fxfuse.passes.rules.attention.cost import as_written, sizes_of
 from fxfuse.passes.rules.attention.endings import Attention, attention_at
-from fxfuse.passes.rules.attention.grid import grid_of
 from fxfuse.passes.rules.attention.operands import before_repeats, operands_of, require_views
-from fxfuse.passes.rules.attention.rel_pos_bias import biased_scores
+from fxfuse.passes.rules.attention.rel_pos_bias import biased_scores, grid_of
 from fxfuse.passes.rules.attention.scores import (
     Scores,
     reader_of_scores,

@@ -16,8 +16,7 @@ from fxfuse.kernels.attention.reference import for_each_query_head
 from fxfuse.kernels.window_attention.causal import causal_sdpa
 from fxfuse.kernels.window_attention.design import CAUSAL_SDPA, design_for
 from fxfuse.kernels.window_attention.op import window_attention as attend
-from fxfuse.passes.edit.emitter import Emitter
-from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.edit.emitter import Emitter, Labeled
 from fxfuse.passes.lift.band_scores import BAND_APPLY
 from fxfuse.passes.rules.attention.banded import with_band_ops
 from fxfuse.passes.rules.attention.cost import as_written, count_scores, sizes_of

@@ -57,7 +57,7 @@ def _sheared(
 
 
 def gathered_band(matcher: Matcher, root: Element) -> Code | None:
-    """Where other tensors have a say between the product and the gather."""
+    """For a band gathered from more than a product, as in `(x @ y.mT + bias).gather(...)`."""
     term = matcher.site.reader.define(root)
     branches = gathered(matcher.site.reader, term, ()) if isinstance(term, Gathered) else None
     if not (branches and len(branches) == 1 and isinstance(element := branches[0][1], Element)):
@@ -89,7 +89,7 @@ def one_of_the_diagonals(matcher: Matcher, root: Element) -> Code | None:
 
 
 def _is_on_a_diagonal(reader: Op, value: Value) -> bool:
-    """And reads it in a way that a dense copy would serve as well."""
+    """Whether the value is a diagonal, which the reader neither writes nor hands on as a view."""
     return bool(
         value.op and value.op.name in DIAGONALS and not value.escapes and not reader.written.count(value)
     )

@@ -26,7 +26,7 @@ _MOST_DIAGONALS = 2**15  # each is listed
 
 @dataclass(frozen=True)
 class Keys:
-    """`operand` is the whole of the keyed tensor, whose rows `key` runs over."""
+    """The proof that a factor is `operand` at row `rows + offsets[columns]`. `key` runs over all its rows."""
 
     operand: Operand
     key: Index
@@ -38,7 +38,7 @@ class Keys:
 
 
 class Strip(NamedTuple):
-    """Columns whose key is one affine index, with the cases that can arise in them."""
+    """Columns that share one formula for their key: all of an unfolded window, or one turn of a loop."""
 
     key: Index
     reads: list[Read]
@@ -46,7 +46,11 @@ class Strip(NamedTuple):
 
 
 class KeyFinder:
-    """Apply sums over its columns. Those of scores are axes of the result that `rows_of` lacks."""
+    """Guesses a band from sample points, and then proves it.
+
+    For `band_apply` the columns are the summed axes. For `band_scores` they are the axes of the result
+    that the other factor, `rows_of`, lacks.
+    """
 
     def __init__(
         self, site: Site, reading: Reading, axes: Sequence[Axis], rows_of: Element, is_apply: bool
@@ -70,7 +74,10 @@ class KeyFinder:
         return None
 
     def _fills(self, origin: Origin) -> list[Fill] | None:
-        """The one value that all constant cases give, if there is any. For scores, a key can only be zero."""
+        """The value off the ends, in a list that is empty if no case is constant. None if there are several.
+
+        A score is constant only where its key is padded with zeros.
+        """
         cases = [(own, 0 if self.summed else fill) for own, fill in self.reading.constants]
         for own, number in origin.constants:
             if self.summed or number == 0:
@@ -154,7 +161,7 @@ class KeyFinder:
         return [x._replace(key=whole.key + offset) for x, offset in zip(strips, offsets)], offsets
 
     def _offset(self, strip: Strip, dim: int) -> Size | None:
-        """A guess. Of offsets that wrap to the same row, it prefers a number, at a row where it is used."""
+        """Guesses the column's offset. A roll by 1 also reads as `length - 1`, and the plain number wins."""
         found = []
         for part in (0.5, 0, 1):
             sample = Sample(
@@ -203,7 +210,7 @@ def _distinct(cases: list[tuple[Conditions, Fill]]) -> list[Fill]:
 
 
 def _fits(facts: Facts, strip: Strip, dim: int, size: Size, edge: str) -> bool:
-    """A row that is read exists, so one that equals its key shows that the key is in range."""
+    """Whether each case reads the row that this edge gives, and is constant only where the key is off it."""
     key, wanted = strip.key, [strip.key]
     if edge == "clamp":
         wanted = [extreme(False, extreme(True, key, Index()), Index(size - 1))]

@@ -15,8 +15,7 @@ from fxfuse.ir.values import Op, Value
 from fxfuse.kernels.band.design import BandDesign, design_for
 from fxfuse.kernels.band.op import band_apply, band_scores
 from fxfuse.passes.algebra.steps import after_steps, folded
-from fxfuse.passes.edit.emitter import Emitter
-from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.edit.emitter import Emitter, Labeled
 from fxfuse.passes.edit.tables import Tables
 from fxfuse.passes.rules.band.keys import KeyFinder, Keys
 from fxfuse.passes.rules.band.operands import Operand, row_operand
@@ -32,8 +31,8 @@ class Code:
     build: Callable[[Emitter], Labeled]
     values: tuple[Value, ...]  # those that `build` reads
     matches: tuple[BandProduct, ...] = ()  # the products that it computes
-    sharers: tuple[Op, ...] = ()  # readers of the old product that get code of their own
-    share: float = 1  # of the old code's cost
+    sharers: tuple[Op, ...] = ()  # readers of the product's other diagonals, which are rewritten in turn
+    share: float = 1  # this diagonal's part of the old code's cost
     is_curved: bool = False  # it applies a step such as `sqrt`, whose gradient may be infinite
 
 
@@ -76,7 +75,7 @@ class BandProduct:
 
     @property
     def window_bytes(self) -> int:
-        """Where the code as written has one product, of its copy of each key for each row that sees it."""
+        """The size of the unfolded keys, `[rows, columns, depth]`, if the code as written has them."""
         _, rows, columns, depth = self._groups()
         factors = [paths[0].trail[0].element for paths in self.reading.products[0].factors if paths]
         is_one = len(set(self.reading.totals)) == 1 and len(factors) == 2

@@ -27,7 +27,7 @@ class Read(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """A factor is what the steps make of elements of one tensor, or else it is a constant."""
+    """One tensor behind a factor. In each case the factor is the steps applied to a read, or a constant."""
 
     steps: Steps
     reads: list[Read]
@@ -40,7 +40,10 @@ class Operand(NamedTuple):
 
 
 def origins_of(site: Site, reading: Reading, side: int) -> Iterator[Origin]:
-    """Those with the fewest steps come first, and among them the earliest, which saves most copies."""
+    """Each tensor on a factor's way back that all its cases pass, such as a padded `y` and `y` itself.
+
+    Those with the fewest steps come first, and among them the earliest, which saves most copies.
+    """
     paths = reading.products[len(reading.products) // 2].factors[side]
     stops = [(stop, depth) for path in paths[:8] for depth, stop in enumerate(path.trail)]
     stops.sort(key=lambda pair: (pair[0].steps, -pair[1]))
@@ -69,7 +72,7 @@ def _origin_in(site: Site, reading: Reading, side: int, value: Value) -> Origin 
 
 
 def guesses(facts: Facts, reads: Sequence[Read], axes: Sequence[Axis]) -> Iterator[Element]:
-    """Elements with affine indices, each of which is what is read around some point."""
+    """What is read around a few sample points, with clamps and wraps taken off, such as `y[i + w - 3]`."""
     found: list[Element] = []
     for sample in samples(facts, axes):
         if (element := _read_at(sample, reads)) is None:

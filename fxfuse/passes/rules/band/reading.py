@@ -18,18 +18,25 @@ from fxfuse.passes.lift.origins import producer
 from fxfuse.passes.lift.reader import Reader
 from fxfuse.passes.prove.prover import never
 
-Fill = float | None  # None is what the steps make of a zero, where that is known only at run time
+# The value off the band. None stands for the pointwise steps applied to 0, as in `exp(0) = 1`, where they
+# read a tensor or a symbol and so give it only at run time.
+Fill = float | None
 
 
 @dataclass(frozen=True)
 class Case:
+    """Where the conditions hold, the tensor is a sum of products of two factors, each given by its paths."""
+
     conditions: Conditions
     factors: tuple[list[Path], list[Path]]
 
 
 @dataclass
 class Reading:
-    """All products are summed over `loops` in `dtype`, and the steps follow."""
+    """A tensor case by case, such as one case for each piece of a `cat`.
+
+    Every product is summed over `loops` in `dtype`, and then goes through the same pointwise `steps`.
+    """
 
     reader: Reader
     products: list[Case] = field(default_factory=list)
@@ -38,7 +45,7 @@ class Reading:
     dtype: torch.dtype = torch.float32
     steps: Steps = ()
     totals: list[Op] = field(default_factory=list)
-    gather: Gathered | None = None  # one that could not be looked through
+    gather: Gathered | None = None  # one whose indices are data, which the report then mentions
 
     def add_totals(self, term: Term) -> bool:
         """Whether each case of the term is a constant or a sum of products, all alike."""
@@ -64,7 +71,7 @@ class Reading:
         return self.add_summand(replace(total, body=body), path.conditions, inner, outer)
 
     def add_summand(self, total: Reduce, given: Conditions, inner: Steps = (), outer: Steps = ()) -> bool:
-        """`inner` belongs to the op that sums, so it must not see a rounded sum."""
+        """`inner` are the summing op's own steps, such as a mean's division, which precede its rounding."""
         for path in [Path(total.body)] if total.is_matmul else paths_of(self.reader, total.body):
             body, conditions = path.end, given + path.conditions
             if path.constant(self.reader) == 0:

@@ -12,8 +12,7 @@ from fxfuse.ir.index import Index
 from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Reduce, Term, is_literal_zero
 from fxfuse.ir.values import Op
 from fxfuse.passes.algebra.sums import Summand, summands_of
-from fxfuse.passes.edit.emitter import Emitter
-from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.edit.emitter import Emitter, Labeled
 from fxfuse.passes.edit.tables import combined
 from fxfuse.passes.lift.integers import constant_of
 from fxfuse.passes.lift.origins import producer

@@ -29,7 +29,7 @@ _HARMLESS = 0.5  # a score off the ends at which logarithms and reciprocals keep
 
 
 class Weights:
-    """Where `needed` fails, the key is off the ends and the weight is not used."""
+    """Makes code for the band of a matrix. Where `needed` fails, the key is off the ends and is not used."""
 
     def __init__(self, site: Site, needed: Condition) -> None:
         self.site, self.reader, self.needed = site, site.reader, needed

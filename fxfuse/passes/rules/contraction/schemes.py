@@ -15,8 +15,7 @@ from fxfuse.ir.values import Op
 from fxfuse.kernels.contraction.op import accumulator_for, sliced_contraction
 from fxfuse.kernels.contraction.steps import run_plan
 from fxfuse.passes.algebra.product import Product
-from fxfuse.passes.edit.emitter import Amendment, Emitter
-from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.edit.emitter import Amendment, Emitter, Labeled
 from fxfuse.passes.rules.contraction.variants import Lookup
 from fxfuse.planner.cost import Cost
 from fxfuse.planner.plan import Plan

@@ -42,6 +42,8 @@ class Variants:
 
 @dataclass(frozen=True)
 class Spread:
+    """A product with a sum as a sum of products, as `x @ (a + b)` is `x @ a + x @ b`."""
+
     terms: tuple[Variants, ...]
     dtype: torch.dtype  # the narrowest in which the terms may be computed and added
 

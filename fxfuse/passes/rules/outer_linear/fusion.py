@@ -15,15 +15,17 @@ from fxfuse.kernels.outer_linear.op import outer_linear
 from fxfuse.options import Options
 from fxfuse.passes.algebra.expander import Expander
 from fxfuse.passes.algebra.product import Product
-from fxfuse.passes.edit.emitter import Emitter
-from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.edit.emitter import Emitter, Labeled
 from fxfuse.passes.rules.outer_linear.descent import Chunk
 from fxfuse.passes.rules.outer_linear.roles import DIMS, Roles, spans
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """The chunks' operands are joined along the role `cut`. Those that lack it are the same in all."""
+    """`cut` is the role of the dim that the loop runs over, such as "i" for chunks of rows.
+
+    Operands that have that dim are joined along it. The others are the same in every chunk.
+    """
 
     chunks: tuple[Roles, ...]
     cut: str
@@ -123,7 +125,7 @@ def _origin(expander: Expander, element: Element) -> Element:
 
 
 def _signature(expander: Expander, roles: Roles, chunk: Chunk, first: Roles, cut: str) -> object:
-    """All that must be the same in every chunk, over the first one's axes. None if `cut` cannot be."""
+    """All that must be the same in every chunk, over the first one's axes. None if the loop is not `cut`."""
     loop = axes_in([chunk.loop]) if chunk.joined else ()
     if roles.axes(cut)[: len(loop)] != loop:
         return None

@@ -25,7 +25,7 @@ class Roles:
 
     @property
     def is_full(self) -> bool:
-        """A chunk of one row or one channel is not."""
+        """Whether each of the outer product's four dims has an axis. A chunk of one row lacks one."""
         return all(self.groups[role] for role in "ijce")
 
     def mirrored(self) -> Roles:

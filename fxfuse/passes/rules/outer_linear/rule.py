@@ -116,7 +116,7 @@ def _is_factored_weight(fusion: Fusion, root: Element) -> bool:
 
 
 def _turns(fusion: Fusion, ops: set[Op]) -> int:
-    """Of a loop whose chunks cannot be one call. Each applies the same weight, and saves its own product."""
+    """How often a loop applies this weight, if its chunks cannot be one call. Each saves its own product."""
     weight = fusion.chunks[0].operands["weight"].factors[0].value
     layers = [op for op in weight.storage.uses() if op.name in MATMULS]
     return max(len(layers) // max(sum(op in ops for op in layers), 1), 1)

@@ -15,7 +15,7 @@ from fxfuse.passes.site import Site
 
 @dataclass(frozen=True)
 class Frame:
-    """Loops over the dims that some tensors share, all but `dim`."""
+    """What all slices of a tensor along `dim` have in common: a loop for each of their other dims."""
 
     shared: tuple[Index, ...]
     dim: int

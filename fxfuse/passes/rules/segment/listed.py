@@ -14,8 +14,7 @@ from fxfuse.ir.index import Index, axes_in
 from fxfuse.ir.sizes import Size
 from fxfuse.ir.terms import Element, Number
 from fxfuse.ir.values import Op, Value
-from fxfuse.passes.edit.emitter import Emitter
-from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.edit.emitter import Emitter, Labeled
 from fxfuse.passes.rules.segment.match import Segments
 from fxfuse.passes.site import Site
 

@@ -13,8 +13,7 @@ from fxfuse.ir.sizes import Size, product
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
 from fxfuse.kernels.segment.op import scale_segments
-from fxfuse.passes.edit.emitter import Emitter
-from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.edit.emitter import Emitter, Labeled
 from fxfuse.passes.lift.pointwise import DIVIDES, MULTIPLIES
 
 

@@ -13,8 +13,7 @@ from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Element, Gathered, Joined, Term
 from fxfuse.ir.values import Op, Value
 from fxfuse.passes.algebra.steps import Steps, after_steps, as_step
-from fxfuse.passes.edit.emitter import Emitter
-from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.edit.emitter import Emitter, Labeled
 from fxfuse.passes.lift.assembly import GATHERS, JOINS
 from fxfuse.passes.lift.integers import position_of
 from fxfuse.passes.lift.origins import is_move, producer, values_behind

@@ -14,8 +14,7 @@ from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
 from fxfuse.passes.algebra.product import product_of
 from fxfuse.passes.algebra.readers import keepers_of
-from fxfuse.passes.edit.emitter import Emitter
-from fxfuse.passes.edit.labeled import Labeled
+from fxfuse.passes.edit.emitter import Emitter, Labeled
 from fxfuse.passes.lift.pointwise import DIVIDES
 from fxfuse.passes.lift.reader import Reader
 from fxfuse.passes.lift.request import broadcast, replaced

@@ -8,12 +8,12 @@ from itertools import takewhile
 
 import torch
 
-from fxfuse.internals.symbols import size_of
 from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import Index
 from fxfuse.ir.sizes import Size, tidy
 from fxfuse.ir.terms import Number
 from fxfuse.ir.values import Op, Value
+from fxfuse.passes.prove.intervals import are_apart, overlaps_itself
 from fxfuse.passes.rules.segment.cuts import Cuts, cuts_of, frame_of
 from fxfuse.passes.rules.segment.listed import Weight, is_unchanged_but_for, listed_segments
 from fxfuse.passes.rules.segment.match import SegmentScaling, is_scaling
@@ -63,10 +63,7 @@ def _product_of(site: Site, write: Op) -> Op | None:
 
 
 def _are_apart(site: Site, start: Size, stop: Size, turn: Turn) -> bool:
-    if turn.start is None:
-        return True
-    is_below = site.facts.example(start) < site.facts.example(turn.start)
-    return site.facts.not_negative(turn.start - stop if is_below else start - turn.stop)
+    return turn.start is None or are_apart(site.facts, (start, stop), (turn.start, turn.stop))
 
 
 def loop_ending_at(site: Site, last: Op) -> Loop | None:
@@ -154,10 +151,13 @@ def in_place_match(site: Site, loop: Loop) -> tuple[SegmentScaling, Loop] | None
 
 
 def bystanders(site: Site, loop: Loop) -> set[Value]:
-    """Declines unless all writes can wait for the last. That holds only if these are in other memory."""
+    """Declines unless all writes can wait for the last.
+
+    Gives the inputs that the loop reads, which a guard must then keep apart from the written tensor.
+    """
     target, last = loop.cuts.parent, loop.writes[-1].time
     since = min(turn.product.time for turn in loop.turns)
-    if _overlaps_itself(site, target):
+    if overlaps_itself(site.facts, target):
         raise Decline("several elements of the tensor share one memory location")
     if not is_unchanged_but_for(site, target, since, last, loop.writes):
         raise Decline("other code may write the tensor while the loop runs")
@@ -183,14 +183,3 @@ def _misses(site: Site, cuts: Cuts, view: Value, written: list[Turn]) -> bool:
     return start is not None and all(
         _are_apart(site, start, start + view.shape[cuts.frame.dim], turn) for turn in written
     )
-
-
-def _overlaps_itself(site: Site, value: Value) -> bool:
-    example, reach = site.facts.example, 0
-    for stride, size in sorted(
-        (example(size_of(a)), example(b)) for a, b in zip(value.fake.stride(), value.shape)
-    ):
-        if size > 1 and stride <= reach:
-            return True
-        reach += stride * (size - 1)
-    return False
