@@ -1,4 +1,4 @@
-"""The memory that an op works in."""
+"""Prepares the memory that an op writes to."""
 
 from __future__ import annotations
 
@@ -8,17 +8,7 @@ import sys
 
 from torch import Tensor
 
-from fxfuse.kernels.dtypes import wide_dtype
-from fxfuse.planner.blocks import (
-    step_bytes,
-)
-
 FRESHLY_MAPPED_BYTES = 32 * 2**20  # malloc recycles smaller blocks, whose pages are already in place
-
-
-def step_elements(like: Tensor) -> int:
-    """How many one step of a PyTorch path may work on, in the dtype that it accumulates in."""
-    return step_bytes(not like.is_cpu) // wide_dtype(like.dtype).itemsize
 
 
 def with_huge_pages(empty: Tensor) -> Tensor:

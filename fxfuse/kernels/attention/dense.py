@@ -15,12 +15,18 @@ from fxfuse.internals.attention import cpu_flash, cpu_flash_backward
 from fxfuse.kernels.matmul import Factor
 from fxfuse.planner.blocks import (
     boxes,
+    step_bytes,
 )
 
 Heads = tuple[slice, slice]  # some heads of some batch entries
 LOG2_E = math.log2(math.e)
 LEAST_MASS = 2.0**-30  # under a smaller sum, weights times values come near to underflow
 LARGEST_EXACT_LOGIT = 2.0**12  # the flash backward rounds a logit otherwise than its forward did
+
+
+def step_elements(like: Tensor) -> int:
+    """How many scores a step may hold, in fp32."""
+    return step_bytes(not like.is_cpu) // 4
 
 
 def head_groups(q: Tensor, k: Tensor, most: int) -> Iterator[tuple[Heads, Heads]]:

@@ -15,6 +15,7 @@ import torch
 from fxfuse.kernels.band.arguments import offset_runs
 from fxfuse.kernels.band.parts import Offsets, split_band
 from fxfuse.kernels.dispatch import plans_triton
+from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.planner.blocks import (
     step_bytes,
 )
@@ -50,6 +51,15 @@ class Work(NamedTuple):
 
     def flops(self, columns: int) -> int:
         return 2 * self.rows * columns * self.depth
+
+
+def step_room(on_gpu: bool) -> int:
+    """In bytes. On a CPU the usual step is about a tenth slower."""
+    return step_bytes(on_gpu) if on_gpu else step_bytes(on_gpu) * 3 // 2
+
+
+def step_elements(like: torch.Tensor) -> int:
+    return step_room(not like.is_cpu) // wide_dtype(like.dtype).itemsize
 
 
 def block_rows(width: int) -> int:
@@ -112,7 +122,7 @@ def _blocked_bytes(work: Work, reach: int, on_gpu: bool) -> int:
     """A step holds tiles, keys and products, and its keys span a few times the reach however long that is."""
     itemsize, tiles = max(work.itemsize, 4), work.rows * work.tiled
     whole = tiles + tiles * work.depth // 32 + work.rows * work.listed + work.row_elements
-    return 3 * min(itemsize * whole, max(step_bytes(on_gpu), 2 * itemsize * reach * work.depth))
+    return 3 * min(itemsize * whole, max(step_room(on_gpu), 2 * itemsize * reach * work.depth))
 
 
 def _cpu_seconds(work: Work, machine: Machine) -> tuple[float, float]:

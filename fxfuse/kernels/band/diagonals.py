@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from fxfuse.kernels.band.design import step_elements
 from fxfuse.kernels.band.edges import Edge, add_rows, overhang, read_rows
 from fxfuse.kernels.dtypes import wide_dtype
-from fxfuse.kernels.memory import step_elements
 from fxfuse.planner.blocks import Box, boxes
 
 

@@ -15,10 +15,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fxfuse.kernels.band.design import block_rows
+from fxfuse.kernels.band.design import block_rows, step_elements
 from fxfuse.kernels.band.edges import Edge, add_rows, overhang, read_rows
 from fxfuse.kernels.dtypes import wide_dtype
-from fxfuse.kernels.memory import step_elements
 from fxfuse.planner.blocks import Box, boxes
 
 SUM_LENGTH = 64  # a matmul adds in sequence, so longer sums would round worse than `torch.sum` does

@@ -14,11 +14,11 @@ from fxfuse.kernels.attention.dense import (
     gradients_from_weights,
     head_groups,
     normalise_if_safe,
+    step_elements,
     unshifted_sums,
 )
 from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.kernels.matmul import Factor
-from fxfuse.kernels.memory import step_elements
 from fxfuse.planner.blocks import (
     spans,
 )

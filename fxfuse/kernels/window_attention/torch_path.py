@@ -20,11 +20,11 @@ from fxfuse.kernels.attention.dense import (
     head_groups,
     logits_of,
     normalise_if_safe,
+    step_elements,
     unshifted_sums,
 )
 from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.kernels.matmul import Factor
-from fxfuse.kernels.memory import step_elements
 from fxfuse.kernels.window_attention.window import Window
 from fxfuse.planner.blocks import even_step
 

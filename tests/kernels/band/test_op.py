@@ -8,7 +8,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from fxfuse.kernels import memory
+from fxfuse.kernels.band import design
 from fxfuse.kernels.band.op import band_apply, band_scores
 from fxfuse.kernels.band.reference import band_apply_reference, band_scores_reference
 from tests.accuracy import assert_as_accurate_as_eager
@@ -98,7 +98,7 @@ runs = st.builds(
 def test_any_band_in_steps_of_any_size(op, runs, batch, queries, keys, depth, edge, step_bytes):
     offsets = [offset for run in runs for offset in run]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(memory, "step_bytes", lambda _: step_bytes)
+        patch.setattr(design, "step_room", lambda _: step_bytes)
         assert_exact(op, *operands(op, offsets, batch, queries, keys, depth), offsets, "torch", **edge)
 
 
