@@ -110,10 +110,6 @@ def leaf_count(condition: Condition) -> int:
     return sum(1 for _ in leaves_of(condition))
 
 
-def conjuncts(condition: Condition) -> tuple[Condition, ...]:
-    return condition.parts if isinstance(condition, AllOf) else (condition,)
-
-
 def substitute(condition: Condition, values: Mapping[Axis, Index]) -> Condition:
     if isinstance(condition, NotNegative):
         return not_negative(condition.index.substitute(values))
