@@ -54,4 +54,11 @@ def _formula(reader: Reader, element: Element) -> Term | Condition | Index | Non
         if not element.value.is_inexact and (position := position_of(reader, element)) is not None:
             return position
     term = reader.define(element)
-    return term and with_elements(term, reader.follow)
+
+    def earliest(operand: Element) -> Element:
+        """A name stands for what the tensor holds now, so a copy of an older state keeps its own."""
+        source = reader.follow(operand)
+        storage = source.value.storage
+        return source if storage.last_write(source.time) is storage.last_write(operand.time) else operand
+
+    return term and with_elements(term, earliest)

@@ -38,7 +38,11 @@ class AtenCall(NamedTuple):
     @property
     def options(self) -> tuple[str, ...]:
         defaults = _defaults(self.target)
-        given = ((name, x) for name, x in self.args.items() if isinstance(x, (int, float, str, *SYMBOLIC)))
+        given = (
+            (name, x)
+            for name, x in self.args.items()
+            if isinstance(x, (int, float, str, torch.dtype, *SYMBOLIC))
+        )
         return tuple(name for name, x in given if isinstance(x, SYMBOLIC) or x != defaults[name])
 
     @property
@@ -136,19 +140,24 @@ def _bind(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def call_again(target: Any, args: dict[str, Any], instead: Any = None) -> Any:
-    """`args` are all of the target's, by name. `instead` is another op that takes the same."""
+def call_again(target: Any, args: dict[str, Any]) -> Any:
     arguments = target._schema.arguments
     positional = [args[argument.name] for argument in arguments if not argument.kwarg_only]
-    named = {argument.name: args[argument.name] for argument in arguments if argument.kwarg_only}
-    return (instead or target)(*positional, **named)
+    return target(*positional, **{x.name: args[x.name] for x in arguments if x.kwarg_only})
 
 
-def call_out_of_place(target: Any, args: dict[str, Any]) -> Any:
-    """`exp` for `exp_`."""
+@functools.cache
+def out_of_place(target: Any) -> Any:
+    """`exp` for `exp_`: the overload that takes the same arguments and writes none, if there is one."""
+
+    def types(overload: Any) -> dict[str, str]:
+        return {argument.name: str(argument.type) for argument in overload._schema.arguments}
+
     if not target._schema.is_mutable:
-        return call_again(target, args)
-    return call_again(target, args, getattr(torch.ops.aten, target._opname.removesuffix("_")))
+        return target
+    packet = getattr(getattr(torch.ops, target.namespace), target._opname.removesuffix("_"), None)
+    overloads = (getattr(packet, name) for name in packet.overloads()) if packet else ()
+    return next((x for x in overloads if not x._schema.is_mutable and types(x) == types(target)), None)
 
 
 def is_operator(target: Any) -> bool:

@@ -17,7 +17,7 @@ _SIGNS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==",
     "ne": "!=", "and": "&", "or": "|", "xor": "^", "floor_divide": "//", "remainder": "%",
 }  # fmt: skip
-_SHOWN_BY_THE_LOOPS = ("dim", "keepdim", "normalized_shape", "num_groups", "reduction", "dtype")
+_SHOWN_BY_THE_LOOPS = ("dim", "keepdim", "normalized_shape", "num_groups", "reduction")
 
 
 class Printer:
@@ -63,7 +63,8 @@ class Printer:
             case Reduce():
                 return self._over(part.name, part.loops, [part.body], part.op)
             case AlongAxis():
-                row = self._over(part.name, part.loops, part.operands, part.op)
+                named = [f"{name}={self.text(x)}" for name, x in zip(part.op.tensor_names, part.operands)][1:]
+                row = self._over(part.name, part.loops, [part.operands[0], *named], part.op)
                 return f"{row}[{self._listed(part.position)}]" if part.position else row
             case Choice(condition, then, otherwise):
                 return f"{self._operand(then)} if {self.text(condition)} else {self.text(otherwise)}"
@@ -97,7 +98,7 @@ class Printer:
     def _comparison(self, index: Index) -> str:
         """Each side has only what is positive, as in `j + 3 >= i`."""
         smaller = Index(
-            -index.constant * str(index.constant).startswith("-"),
+            -index.constant if str(index.constant).startswith("-") else 0,
             {atom: -times for atom, times in index.terms.items() if str(times).startswith("-")},
         )
         return f"{self.text(index + smaller)} >= {self.text(smaller)}"
@@ -105,8 +106,12 @@ class Printer:
     def _pointwise(self, term: Pointwise) -> str:
         if term.name in _SIGNS:
             return f" {_SIGNS[term.name]} ".join(map(self._operand, term.operands))
-        if term.name == "cast" and isinstance(term.operands[0], (Number, Position)):
-            return self.text(term.operands[0])
+        first = term.operands[0]
+        is_literal = isinstance(first, Number) and (
+            term.dtype.is_floating_point or str(first.value) in ("0", "1")
+        )
+        if term.name == "cast" and is_literal:
+            return self.text(first)
         name = str(term.dtype).removeprefix("torch.") if term.name == "cast" else term.name
         return f"{name}({self._listed((*term.operands, *_options(term.op)))})"
 

@@ -108,6 +108,10 @@ class Op:
         return next(iter(self.args.values()))
 
     @property
+    def tensor_names(self) -> list[str]:
+        return [name for name, argument in self.args.items() if isinstance(argument, Value)]
+
+    @property
     def result(self) -> Value:
         return (self.written or self.results)[0]
 

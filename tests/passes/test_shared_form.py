@@ -83,3 +83,51 @@ def test_the_size_of_a_complex_product_keeps_its_imaginary_part():
         return (x @ y.T).abs().gather(1, clamped(x))
 
     assert not rewritten_like_eager(function, *torch.randn(2, N, 4, dtype=torch.complex128)).kinds
+
+
+def rooted_in_place(scores):
+    scores[:, 1:].abs_().sqrt_()
+    return scores
+
+
+def rooted_and_assigned(scores):
+    scores[1:] = (scores[1:] + 1e-3).sqrt()
+    return scores
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        rooted_in_place,
+        rooted_and_assigned,
+        lambda x: F.pad(x[1:].log(), (0, 0, 1, 0)),
+        lambda x: x.polygamma_(1),
+    ],
+)
+def test_a_function_of_a_slice_sends_no_nan_back_from_beside_it(change):
+    def function(q, k, v):
+        return change(q @ k.T).tril(1).triu(-2) @ v
+
+    q, k, v = torch.rand(3, N, 4, dtype=torch.float64)
+    q[0] *= -1
+    k[0] *= change is not rooted_in_place
+    assert rewritten_like_eager(function, q, k, v).kinds == ["band"]
+
+
+def test_a_band_is_gathered_where_a_write_keeps_the_product():
+    def function(q, k, v):
+        scores = q @ k.T
+        scores[2:].lerp_(scores[:1].clone(), 0.3)
+        return scores.tril(1).triu(-2) @ v
+
+    rewritten = rewritten_like_eager(function, *torch.randn(3, N, 4, dtype=torch.float64), gradients=False)
+    assert [x.summary for x in rewritten.findings.rewrites] == ["4 diagonals as band_apply"]
+
+
+def test_a_result_is_rounded_before_it_goes_into_a_wider_out():
+    def function(q, k, v):
+        scores = q @ k.T
+        return torch.add(scores.float(), 1e8, out=torch.empty_like(scores)).tril(1).triu(-2) @ v
+
+    inputs = torch.randn(3, N, 4, dtype=torch.float64)
+    assert rewritten_like_eager(function, *inputs, gradients=False).kinds == ["band"]

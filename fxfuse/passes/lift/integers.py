@@ -96,7 +96,9 @@ def constant_of(reader: Reader, term: Term, depth: int = _DEPTH) -> float | int 
         operands.append(number)
     exact = _FOLDS[term.name](*operands)
     wide = torch.float64 if isinstance(exact, float) else torch.int64
-    return None if term.dtype.is_complex else torch.tensor(exact, dtype=wide).to(term.dtype).item()
+    if term.dtype.is_complex or (wide == torch.int64 and not -(2**63) <= exact < 2**63):
+        return None
+    return torch.tensor(exact, dtype=wide).to(term.dtype).item()
 
 
 @remembered

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse.internals.aten import call_out_of_place, is_pure_pointwise
+from fxfuse.internals.aten import call_again, is_pure_pointwise, out_of_place
 from fxfuse.internals.fakes import known_scalar
 from fxfuse.internals.symbols import expression_of, size_of
 from fxfuse.ir.conditions import is_zero
@@ -69,33 +69,30 @@ def is_pointwise(op: Op) -> bool:
 def evaluated(term: Pointwise, operands: Sequence[Any]) -> Tensor:
     """The term's function of these tensors and numbers, which take the places of its operands."""
 
-    def is_promoted(x: Any) -> bool:
-        return isinstance(x, Tensor) and x.ndim > 0 and term.dtype.is_floating_point and not x.is_complex()
+    def widened(x: Any) -> Any:
+        """As autocast may have. An integer keeps its meaning to an op such as `ldexp`."""
+        if not (isinstance(x, Tensor) and x.ndim and term.dtype.is_floating_point):
+            return x
+        dtype = x.dtype if term.op and not x.is_floating_point() else torch.promote_types(x.dtype, term.dtype)
+        return x if x.dtype == dtype else x.to(dtype)
 
-    operands = [x.to(term.dtype) if is_promoted(x) and x.dtype != term.dtype else x for x in operands]
+    operands = list(map(widened, operands))
     if term.op is None:
         result = (_FUNCTIONS.get(term.name) or getattr(torch, term.name))(*operands)
     else:
-        tensors = dict(zip(_tensor_arguments(term.op), operands, strict=True))
-        result = call_out_of_place(term.op.target, term.op.args | tensors)
+        tensors = dict(zip(term.op.tensor_names, operands, strict=True))
+        result = call_again(out_of_place(term.op.target), term.op.args | tensors)
     return result if result.dtype == term.dtype else result.to(term.dtype)
-
-
-def _tensor_arguments(op: Op) -> list[str]:
-    return [name for name, argument in op.args.items() if isinstance(argument, Value)]
 
 
 def any_pointwise(request: Request) -> Term | None:
     """For the pointwise ops that have no lifter of their own."""
     op = request.op
-    # A write may round a wider result, and new code could not call a custom op out of place.
-    is_alike = (
-        op.written == [op.first] and "::" not in op.name and {x.dtype for x in op.reads} == {request.dtype}
-    )
-    if op.written and not is_alike:
+    if out_of_place(op.target) is None:
         return None
-    operands = tuple(request.broadcast(op[name]) for name in _tensor_arguments(op))
-    return Pointwise(op.name, operands, request.dtype, op)
+    return Pointwise(
+        op.name, tuple(request.broadcast(op[name]) for name in op.tensor_names), request.dtype, op
+    )
 
 
 @lifts("prelu")

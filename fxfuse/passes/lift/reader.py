@@ -103,6 +103,8 @@ class Reader:
         target, before = write.written[0], replace(element, time=write.time)
         if 0 in target.shape:
             return before
+        if "out" in write.args and target.is_inexact and any(x.dtype != target.dtype for x in write.reads):
+            return None  # it computes in its operands' dtype, and only then casts
         own = whole(target, write.time)
         region = self.in_storage(own)
         inverse = None if region is None or len(write.written) > 1 else _inverse(region, element.index)

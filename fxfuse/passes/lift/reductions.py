@@ -64,6 +64,9 @@ def _reduce(request: Request) -> Term | None:
     op = request.op
     if is_pointwise(op):  # `max` of two tensors
         return any_pointwise(request)
+    dims = [dim % request.source.ndim for dim in op["dim"] or ()] if op.name == "linalg_norm" else []
+    if dims != sorted(dims):  # a matrix norm tells its rows from its columns by this order
+        return None
     found = _reduced(request)
     return found and Reduce(*found, request.dtype, name=_name(request, _REDUCTIONS), op=op)
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from fxfuse.ir.conditions import TRUE, Condition, Conditions, has_flags, negation
+from fxfuse.ir.conditions import TRUE, Condition, Conditions, all_of, has_flags, negation
 from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Position, Term, is_sum
 from fxfuse.ir.values import Value
+from fxfuse.passes.algebra.readers import keepers_of
 from fxfuse.passes.edit.tables import Tables, combined
 from fxfuse.passes.lift.assembly import choice
 from fxfuse.passes.lift.integers import condition_of
@@ -25,6 +26,7 @@ from fxfuse.passes.site import Site
 Recipe = Callable[[Tables], Any]  # gives a labeled tensor or a number
 _DEPTH = 12
 _MOST_TERMS = 200
+_PASS_ZEROS_BACK = ("add", "sub", "neg", "cast")
 _HARMLESS = 0.5  # a score off the ends at which logarithms and reciprocals keep their gradients finite
 
 
@@ -39,9 +41,19 @@ class Weights:
 
     def code(self, element: Element) -> Code:
         recipe, device = self._element(element, (self.needed,), _DEPTH), element.value.fake.device
+        if self._still_reads_the_product():  # then its band is picked from the dense matrix too
+            self.values, self.inner = [], []
+            recipe = self._element(element, (self.needed,), 0)
         values = (*self.values, *(value for code in self.inner for value in code.values))
         matches = tuple(match for code in self.inner for match in code.matches)
         return Code(element, lambda emit: recipe(Tables(emit, device)), values, matches)
+
+    def _still_reads_the_product(self) -> bool:
+        """As where a write to one column is no band, and has to be gathered."""
+        totals = [op for code in self.inner for match in code.matches for op in match.reading.totals]
+        needed = {value.storage for value in self.values} - {self.site.value.storage}
+        keepers = keepers_of(self.site, self.reader.passed, needed=needed) if totals else {}
+        return any(keepers[op] is self.site.ops[-1] for op in totals)
 
     def _element(self, element: Element, given: Conditions, depth: int) -> Recipe:
         known = len(self.values), len(self.inner)
@@ -63,10 +75,7 @@ class Weights:
         """No gradient comes back from off the ends, where an overflow would turn its zero into NaN."""
         if self.needed == TRUE or not self.site.may_train(value) or not value.dtype.is_floating_point:
             return recipe
-        return lambda tables: combined(
-            lambda x, needed: torch.where(needed, x, x.detach()),
-            [recipe(tables), tables.condition(self.needed)],
-        )
+        return _with_gradient_where(self.needed, recipe)
 
     def _opened(self, element: Element, given: Conditions, depth: int) -> Recipe | None:
         term = self.reader.define(element)
@@ -91,6 +100,12 @@ class Weights:
         recipes = [recipe for operand in term.operands if (recipe := self._term(operand, given, depth))]
         if len(recipes) < len(term.operands):
             return None
+        if given[1:] and term.name not in _PASS_ZEROS_BACK and self.site.may_train(self.site.value):
+            # Eager computes a padded or written slice alone. Beside it, `sqrt` may give a NaN gradient.
+            taken, operands = all_of(given[1:]), zip(term.operands, recipes)
+            recipes = [
+                own if isinstance(x, Number) else _with_gradient_where(taken, own) for x, own in operands
+            ]
         if isinstance(term.operands[0], Number):
             first = recipes[0]
             dtype = term.dtype if term.dtype != torch.bool or len(recipes) == 1 else torch.float64
@@ -105,7 +120,10 @@ class Weights:
         for taken, branch in ((decides, term.then), (negation(decides), term.otherwise)):
             if never(self.site.facts, negation(taken), *given):
                 return self._term(branch, given, depth)
-        then, otherwise = self._term(term.then, given, depth), self._term(term.otherwise, given, depth)
+        sides = [()] * 2 if isinstance(picks, Element) else [(decides,), (negation(decides),)]
+        then, otherwise = (
+            self._term(x, (*given, *own), depth) for x, own in zip((term.then, term.otherwise), sides)
+        )
         if not (then and otherwise):
             return None
         which: Recipe = partial(Tables.condition, condition=decides)
@@ -122,3 +140,10 @@ class Weights:
                 return None
             self.inner.append(code := replace(found, build=cache(found.build)))
         return self._shielded(element.value, lambda tables: code.build(tables.emit))
+
+
+def _with_gradient_where(condition: Condition, recipe: Recipe) -> Recipe:
+    def select(x: torch.Tensor, holds: torch.Tensor) -> torch.Tensor:
+        return torch.where(holds, x, x.detach())
+
+    return lambda tables: combined(select, [recipe(tables), tables.condition(condition)])
