@@ -13,7 +13,6 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxfuse.internals.fakes import FakeTensorMode, known_scalar, tree_leaves
-from fxfuse.internals.symbols import SYMBOLIC
 
 _DEPENDS_ON_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _SCALAR_READS = {torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default}
@@ -36,14 +35,8 @@ class AtenCall(NamedTuple):
         return name.removesuffix("_")
 
     @property
-    def options(self) -> tuple[str, ...]:
-        defaults = _defaults(self.target)
-        given = (
-            (name, x)
-            for name, x in self.args.items()
-            if isinstance(x, (int, float, str, torch.dtype, *SYMBOLIC))
-        )
-        return tuple(name for name, x in given if isinstance(x, SYMBOLIC) or x != defaults[name])
+    def defaults(self) -> dict[str, Any]:
+        return _defaults(self.target)
 
     @property
     def is_random(self) -> bool:

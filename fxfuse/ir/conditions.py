@@ -67,6 +67,13 @@ def in_range(index: Index, size: Size) -> Condition:
     return all_of([not_negative(index), not_negative(-index + size - 1)])
 
 
+def is_among(index: Index, values: range) -> Condition:
+    """The values may run backwards."""
+    least, most = sorted((values[0], values[-1]))
+    beyond = index - least
+    return all_of([in_range(beyond, most - least + 1), is_zero(beyond.divmod(abs(values.step))[1])])
+
+
 def all_of(parts: Iterable[Condition]) -> Condition:
     return _join(AllOf, FALSE, parts)
 

@@ -72,7 +72,7 @@ class Printer:
                 return self._joined(part)
         return str(part)
 
-    def ranges(self, axes: Iterable[Axis]) -> str:
+    def _ranges(self, axes: Iterable[Axis]) -> str:
         return ", ".join(f"{self.text(axis)} < {axis.size}" for axis in axes)
 
     def _listed(self, parts: Iterable[Any]) -> str:
@@ -116,7 +116,7 @@ class Printer:
         return f"{name}({self._listed((*term.operands, *_options(term.op)))})"
 
     def _over(self, name: str, loops: Iterable[Index], operands: Iterable[Any], op: Op | None) -> str:
-        return f"{name}({self.ranges(axes_in(loops))}: {self._listed((*operands, *_options(op)))})"
+        return f"{name}({self._ranges(axes_in(loops))}: {self._listed((*operands, *_options(op)))})"
 
     def _joined(self, term: Joined) -> str:
         shown = term.pieces[:_MOST_PIECES]
@@ -126,5 +126,9 @@ class Printer:
 
 
 def _options(op: Op | None) -> list[str]:
-    """The arguments that are no tensors, and not at their defaults."""
-    return [f"{name}={op[name]!r}" for name in op.options if name not in _SHOWN_BY_THE_LOOPS] if op else []
+    """The scalar arguments that are not at their defaults. Comparing their text guards no symbol."""
+    if op is None:
+        return []
+    given = {name: x for name, x in op.args.items() if not isinstance(x, (Value, list, tuple, type(None)))}
+    changed = (name for name, x in given.items() if repr(x) != repr(op.defaults[name]))
+    return [f"{name}={op[name]!r}" for name in changed if name not in _SHOWN_BY_THE_LOOPS]

@@ -98,7 +98,7 @@ class Op:
     reads: list[Value] = field(default_factory=list)
     written: list[Value] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
-    options: tuple[str, ...] = ()  # the arguments that are no tensors, and not at their defaults
+    defaults: dict[str, Any] = field(default_factory=dict)  # of the arguments
 
     def __getitem__(self, name: str) -> Any:
         return self.args[name]

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fxfuse.planner.blocks import (
-    CPU_BLOCK_BYTES,
-    block_bytes,
-)
+from fxfuse.planner.blocks import CPU_BLOCK_BYTES, block_bytes
 from fxfuse.planner.cost import Cost
 from fxfuse.planner.machine import Machine
 from fxfuse.units import MIB, in_bytes, in_seconds

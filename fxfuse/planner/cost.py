@@ -70,6 +70,10 @@ def loop_cost(machine: Machine, read_bytes: int, written_bytes: int, flops: int 
     return Cost(machine.launch_seconds + busy + _allocation_seconds(machine, written_bytes), flops)
 
 
+def temporary_copy_cost(machine: Machine, size_bytes: int) -> Cost:
+    return loop_cost(machine, size_bytes, size_bytes) + holding(size_bytes)
+
+
 def copy_cost(machine: Machine, read_bytes: int, written_bytes: int, transposes: bool) -> Cost:
     # Inductor transposes in tiles, and eager does not.
     slowdown = machine.transpose_slowdown ** (0.5 if machine.fuses else 1) if transposes else 1

@@ -7,9 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from fxfuse.planner.blocks import (
-    count_of,
-)
+from fxfuse.planner.blocks import count_of
 from fxfuse.planner.cost import Cost, loop_cost
 from fxfuse.planner.design import fastest_within
 from fxfuse.planner.machine import Machine

@@ -13,10 +13,7 @@ from torch import Tensor
 
 from fxfuse.internals.attention import cpu_flash, cpu_flash_backward
 from fxfuse.kernels.matmul import Factor
-from fxfuse.planner.blocks import (
-    boxes,
-    step_bytes,
-)
+from fxfuse.planner.blocks import boxes, step_bytes
 
 Heads = tuple[slice, slice]  # some heads of some batch entries
 LOG2_E = math.log2(math.e)

@@ -16,9 +16,7 @@ from fxfuse.kernels.band.arguments import offset_runs
 from fxfuse.kernels.band.parts import Offsets, split_band
 from fxfuse.kernels.dispatch import plans_triton
 from fxfuse.kernels.dtypes import wide_dtype
-from fxfuse.planner.blocks import (
-    step_bytes,
-)
+from fxfuse.planner.blocks import step_bytes
 from fxfuse.planner.cost import Cost, holding
 from fxfuse.planner.design import Design
 from fxfuse.planner.machine import Machine

@@ -12,9 +12,7 @@ from torch import Tensor
 
 from fxfuse.kernels.contraction.steps import arranged, run_plan
 from fxfuse.kernels.registry import custom_op
-from fxfuse.planner.blocks import (
-    tiles,
-)
+from fxfuse.planner.blocks import tiles
 from fxfuse.planner.machine import Machine, family_of, fixed_machine
 from fxfuse.planner.network import Labels, Network
 from fxfuse.planner.plan import Plan

@@ -11,11 +11,7 @@ from typing import NamedTuple
 import torch
 
 from fxfuse.kernels.dtypes import wide_dtype
-from fxfuse.planner.blocks import (
-    block_bytes,
-    count_of,
-    longest_step,
-)
+from fxfuse.planner.blocks import block_bytes, count_of, longest_step
 from fxfuse.planner.cost import Cost, loop_cost
 from fxfuse.planner.design import Design, fastest_within, require_budget
 from fxfuse.planner.machine import Machine, fixed_machine

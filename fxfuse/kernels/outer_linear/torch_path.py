@@ -11,9 +11,7 @@ from torch import Tensor
 from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.kernels.outer_linear.design import Order, Schedule
 from fxfuse.kernels.outer_linear.panel import Panel, dense
-from fxfuse.planner.blocks import (
-    spans,
-)
+from fxfuse.planner.blocks import spans
 
 
 class Operands(NamedTuple):

@@ -4,13 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from fxfuse.kernels.attention.design import (
-    BLOCKED,
-    TRITON_FLASH,
-    AttentionSizes,
-    head_obstacle,
-    op_cost,
-)
+from fxfuse.kernels.attention.design import BLOCKED, TRITON_FLASH, AttentionSizes, head_obstacle, op_cost
 from fxfuse.kernels.dispatch import plans_triton
 from fxfuse.planner.cost import Cost, loop_cost
 from fxfuse.planner.design import Design

@@ -19,9 +19,7 @@ from fxfuse.kernels.attention.dense import (
 )
 from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.kernels.matmul import Factor
-from fxfuse.planner.blocks import (
-    spans,
-)
+from fxfuse.planner.blocks import spans
 
 Queries = tuple[slice, slice, slice]
 SDPA_BLOCK = 64

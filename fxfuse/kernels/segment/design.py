@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from fxfuse.kernels.dispatch import plans_triton
-from fxfuse.planner.cost import Cost, holding, loop_cost
+from fxfuse.planner.cost import Cost, loop_cost, temporary_copy_cost
 from fxfuse.planner.design import Design
 from fxfuse.planner.machine import Machine
 
@@ -41,7 +41,3 @@ def scaling_cost(machine: Machine, elements: int, dtype: torch.dtype, in_place: 
     if in_place:
         return replace(loop_cost(machine, 2 * size, 0), flops=elements)
     return loop_cost(machine, size, size, elements)
-
-
-def temporary_copy_cost(machine: Machine, size_bytes: int) -> Cost:
-    return loop_cost(machine, size_bytes, size_bytes) + holding(size_bytes)

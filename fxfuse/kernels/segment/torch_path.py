@@ -14,10 +14,7 @@ from torch import Tensor
 
 from fxfuse.kernels.segment.design import LONG_SEGMENT_WEIGHTS
 from fxfuse.kernels.segment.offsets import copy_to_numpy
-from fxfuse.planner.blocks import (
-    spans,
-    step_bytes,
-)
+from fxfuse.planner.blocks import spans, step_bytes
 
 WIDE_ROW = 128  # with this many elements to a weight, gathering costs less than a call for each segment
 _SAME_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}

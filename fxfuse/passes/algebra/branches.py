@@ -8,14 +8,7 @@ from typing import Any
 
 import torch
 
-from fxfuse.ir.conditions import (
-    Conditions,
-    all_of,
-    has_flags,
-    in_range,
-    is_zero,
-    negation,
-)
+from fxfuse.ir.conditions import Conditions, all_of, has_flags, in_range, is_zero, negation
 from fxfuse.ir.index import Index
 from fxfuse.ir.terms import Choice, Element, Gathered, Joined, Pointwise, Position, Term
 from fxfuse.passes.lift.integers import deciding, opened, position_of

@@ -112,7 +112,7 @@ class Flow:
         is_literal = call.name.startswith("lift_fresh")
         args = {} if is_literal else tree_map_only(Tensor, lambda x: bindings.values[id(x)], call.args)
         op = self._new_op("literal" if is_literal else call.name, call.target, args, node)
-        op.options = () if is_literal else call.options
+        op.defaults = call.defaults
         read = [args[name] for name in read_arguments(call) if name in args]
         self._connect(op, [x for x in tree_leaves(read) if isinstance(x, Value)])
         self._write(op, [bindings.values[id(x)] for x in call.written])

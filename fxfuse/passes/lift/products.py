@@ -68,9 +68,8 @@ def _fixed(request: Request) -> Term | None:
     term = scaled(request, _einsum(request, _EQUATIONS[request.op.name], first, second), alpha)
     if not addend:
         return term
-    if request.facts.is_zero(
-        request.op["beta"]
-    ):  # even a NaN in the addend is ignored, but it gets a gradient
+    # Even a NaN in the addend is then ignored, but it gets a gradient.
+    if request.facts.is_zero(request.op["beta"]):
         return None if request.op.mode.grad and addend[0].fake.requires_grad else term
     return request.pointwise("add", term, scaled(request, request.broadcast(addend[0]), request.op["beta"]))
 

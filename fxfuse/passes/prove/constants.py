@@ -11,7 +11,7 @@ from torch import Tensor
 from fxfuse.internals.aten import call_again
 from fxfuse.internals.fakes import known_scalar, tensors_in, tree_leaves, tree_map_only
 from fxfuse.internals.symbols import SYMBOLIC
-from fxfuse.ir.conditions import Condition, all_of, in_range, is_zero, negation
+from fxfuse.ir.conditions import Condition, is_among, negation
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op, Storage, Value
 
@@ -117,10 +117,7 @@ def evaluated_levels(element: Element) -> dict[Any, Condition] | None:
         known[version] = None if tensor is None else _stripes(tensor.squeeze())
     if (stripes := known[version]) is None:
         return None
-    diagonals = stripes.diagonals
-    beyond = element.index[dims[1]] - element.index[dims[0]] - diagonals.start
-    span = diagonals[-1] - diagonals.start + 1
-    inside = all_of([in_range(beyond, span), is_zero(beyond.divmod(diagonals.step)[1])])
+    inside = is_among(element.index[dims[1]] - element.index[dims[0]], stripes.diagonals)
     return {stripes.inside: inside, stripes.outside: negation(inside)}
 
 

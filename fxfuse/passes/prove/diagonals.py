@@ -6,14 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fxfuse.ir.conditions import (
-    Condition,
-    NotNegative,
-    in_range,
-    is_zero,
-    leaves_of,
-    negation,
-)
+from fxfuse.ir.conditions import Condition, NotNegative, in_range, is_zero, leaves_of, negation
 from fxfuse.ir.index import Axis, Index, axes_in, flat_position
 from fxfuse.ir.sizes import product
 from fxfuse.passes.prove.facts import Facts

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from fxfuse.ir.conditions import all_of, axes_of, in_range, is_zero, negation, substitute
+from fxfuse.ir.conditions import axes_of, in_range, is_among, negation, substitute
 from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import Index, bind
 from fxfuse.ir.terms import Element
@@ -49,15 +49,10 @@ def attention_over_band(site: Site, apply: Op) -> tuple[Attention, Scores] | Non
     _require_real_keys(
         site, banded, scores, apply, row + offset, offsets, is_padded=list(cases) != [UNMASKED]
     )
-    beyond = key - row - min(offsets)
-    in_band = [
-        in_range(beyond, max(offsets) - min(offsets) + 1),
-        is_zero(beyond.divmod(abs(offsets.step))[1]),
-    ]
     attention = replace(
         banded,
         key=key,
-        logits=replace(banded.logits, cases=cases).filled(negation(all_of(in_band)), HIDDEN),
+        logits=replace(banded.logits, cases=cases).filled(negation(is_among(key - row, offsets)), HIDDEN),
         values=Element(apply["v"], (*batch, key, depth), apply.time),
         weights=weights,
         after=(*banded.after, apply),

@@ -12,7 +12,7 @@ from fxfuse.passes.algebra.readers import keepers_of
 from fxfuse.passes.lift.products import MATMULS
 from fxfuse.passes.rules.band.match import BandProduct, Code
 from fxfuse.passes.site import Proposal, Site, describe
-from fxfuse.planner.cost import Cost, holding, loop_cost
+from fxfuse.planner.cost import Cost, holding, temporary_copy_cost
 
 _LOOP_SLOWDOWN = 3  # of a loop over offsets under Inductor, against one multiply and sum of windows
 _SHORT_LOOP = 32  # a longer one is always rewritten, since Inductor is slow to compile it
@@ -51,7 +51,7 @@ def _before(site: Site, match: BandProduct, ops: list[Op]) -> Cost:
             return cost
         # The turns of a loop are fused, and find the rows in the cache.
         return replace(cost, seconds=min(cost.seconds, _LOOP_SLOWDOWN * match.design().fused.seconds))
-    copy = loop_cost(site.machine, copied, copied) + holding(copied)
+    copy = temporary_copy_cost(site.machine, copied)
     is_shared = copied < match.band_bytes * match.depth  # by a batch, which makes it a true matmul
     if not site.machine.fuses or (is_matmul and (site.machine.on_gpu or is_shared)):
         return cost + copy.with_gradients(match.gradients) if is_matmul else cost

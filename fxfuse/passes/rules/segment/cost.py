@@ -7,13 +7,13 @@ from dataclasses import replace
 from fxfuse.ir.index import axes_in
 from fxfuse.ir.sizes import product
 from fxfuse.ir.values import Op, Value
-from fxfuse.kernels.segment.design import design_for, scaling_cost, temporary_copy_cost
+from fxfuse.kernels.segment.design import design_for, scaling_cost
 from fxfuse.passes.algebra.as_written import fuses_onward
 from fxfuse.passes.lift.assembly import JOINS
 from fxfuse.passes.lift.pointwise import is_pointwise
 from fxfuse.passes.rules.segment.match import SegmentScaling
 from fxfuse.passes.site import Site
-from fxfuse.planner.cost import Cost, holding, loop_cost
+from fxfuse.planner.cost import Cost, holding, loop_cost, temporary_copy_cost
 from fxfuse.planner.design import Design
 
 _TURN_LAUNCHES = 2  # one turn of a loop, with its views
