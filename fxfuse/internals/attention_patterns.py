@@ -94,6 +94,9 @@ def _is_sdpa(match: Any) -> bool:
         return False  # the replacement would round it, or read it as booleans
     if given.keys().isdisjoint(_SCALES) and isinstance(q.shape[-1], int):
         scale = math.sqrt(q.shape[-1])  # in torch 2.11 some patterns take any divisor for SDPA's default
+    factors = (node.args[1] for node in forward if node.target in _SCALINGS)
+    if any(isinstance(x, Node) and x not in forward for x in factors):
+        return False  # those patterns would drop a tensor too
     logits = _ancestors(next((node for node in forward if node.target is aten.amax.default), None), matched)
     return _fake(match.output_nodes()[0]).dtype == q.dtype and all(
         _is_as_assumed(node, scores, q.dtype, scale if node in logits else 1 / (1 - dropout))

@@ -8,19 +8,20 @@ import itertools
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 from unittest import mock
 
 import torch
 import torch._dynamo
-from torch._dynamo import pgo
+from torch._dynamo import cache_size, pgo
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import ShortenTraceback
 from torch._dynamo.utils import get_optimize_ddp_mode
 from torch.fx import GraphModule
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from fxfuse.internals.tracing import wider_capture
 
@@ -46,7 +47,7 @@ def compile_apart(
     context: Any = torch._dynamo.optimize(backend, nopython=fullgraph, dynamic=dynamic, **isolation)
     entry = _with_own_code(entry)
     if hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE=1 leaves none
-        context.callback = _with_settings(context.callback, entry.__code__)
+        context.callback = _with_settings(context.callback, entry.__code__, backend)
     compiled = context(entry)
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -68,7 +69,9 @@ def _with_own_code(function: types.FunctionType) -> types.FunctionType:
     return types.FunctionType(code, function.__globals__, closure=function.__closure__)
 
 
-def _with_settings(compile_frame: Callable[..., Any], entry: types.CodeType) -> Callable[..., Any]:
+def _with_settings(
+    compile_frame: Callable[..., Any], entry: types.CodeType, backend: Compiler
+) -> Callable[..., Any]:
     sizes_seen: Any = defaultdict(pgo.CodeState)  # else one model's lengths make the next one's dynamic
     entries_compiled = 0
 
@@ -77,7 +80,7 @@ def _with_settings(compile_frame: Callable[..., Any], entry: types.CodeType) -> 
         nonlocal entries_compiled
         before_waiting = entries_compiled
         own_sizes = mock.patch.object(pgo, "_CODE_STATE", sizes_seen)
-        with compile_lock, own_sizes, _ddp_split_deferred(), wider_capture():
+        with compile_lock, own_sizes, _own_recompile_limit(backend), _ddp_split_deferred(), wider_capture():
             is_entry = frame.f_code is entry  # nothing of the call has run, so it can start again
             if is_entry and entries_compiled != before_waiting:
                 raise _CompiledMeanwhile
@@ -86,6 +89,18 @@ def _with_settings(compile_frame: Callable[..., Any], entry: types.CodeType) -> 
             return result
 
     return compile_with_settings
+
+
+def _own_recompile_limit(backend: Compiler) -> AbstractContextManager[Any]:
+    """Torch 2.11 would count what other backends compiled for a frame after a graph break."""
+    if _CAN_ISOLATE:
+        return nullcontext()
+    counts = cache_size._has_same_id_matched_objs
+
+    def counts_if_ours(frame: Any, entry: Any) -> bool:
+        return counts(frame, entry) and entry.backend == backend
+
+    return mock.patch.object(cache_size, "_has_same_id_matched_objs", counts_if_ours)
 
 
 @contextmanager
@@ -129,6 +144,21 @@ def _backward_without_autocast() -> AbstractContextManager[Any]:
     return config.patch(backward_pass_autocast="off" if chosen == "same_as_forward" else chosen)
 
 
+def run_as_it_is(gm: GraphModule) -> Callable[..., Any]:
+    """Dynamo's checkpoints leave it to a compiler to draw the same random numbers again."""
+    for module in (x for x in gm.modules() if isinstance(x, GraphModule)):
+        for node in module.graph.nodes:
+            if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+                node.target, node.kwargs = _checkpointed, {}
+                module.recompile()
+    return gm.forward
+
+
+def _checkpointed(body: GraphModule, *args: Any) -> Any:
+    context = body.meta.get("_checkpoint_context_fn", noop_context_fn)
+    return checkpoint(body, *args, use_reentrant=False, context_fn=context)
+
+
 def inductor_mode_config(mode: str | None) -> dict[str, Any]:
     return dict(torch._inductor.list_mode_options(mode or "default"))
 
@@ -137,6 +167,12 @@ def inductor_defaults() -> dict[str, Any]:
     from torch._inductor import config
 
     return config.get_config_copy()
+
+
+def draws_eagers_numbers() -> bool:
+    from torch._inductor import config
+
+    return bool(config.fallback_random)
 
 
 def inductor_cache_folder() -> str:

@@ -38,8 +38,9 @@ def plain(q, k, v, mask):
     return (q @ k.mT / 8).softmax(-1) @ v
 
 
-def masked(q, k, v, mask):
-    return (q @ k.mT / 8 + mask).softmax(3) @ v
+def masked(q, k, v, mask, divisor=8**0.5):
+    """Torch 2.11 has a pattern for this only with SDPA's default scale."""
+    return (q @ k.mT / divisor + mask).softmax(3) @ v
 
 
 def two_batch_axes(q, k, v, mask):
@@ -67,6 +68,7 @@ UNSOUND = {
     "queries_permuted": lambda q, k, v, m: plain(q.permute(0, 3, 1, 2), *heads_first(k, v), m),
     "two_batch_axes": two_batch_axes,
     "tensor_as_scale": lambda q, k, v, mask: (q @ k.mT / (mask.abs() + 1) + mask).softmax(-1) @ v,
+    "masked_with_another_scale": lambda q, k, v, mask: masked(q, k, v, mask, 8),
     "mask_times_alpha": lambda q, k, v, mask: torch.add(q @ k.mT / 8, mask, alpha=2).softmax(-1) @ v,
     "mask_that_broadcasts_the_scores": lambda q, k, v, mask: masked(q[:1], k[:1], v[:1], mask),
     "filled_by_a_mask_that_is_not_zero_or_one": filled,
@@ -99,7 +101,10 @@ def test_ordinary_attention_is_still_fused(name, trains):
 
 
 def test_symbolic_sizes_are_still_fused():
-    assert check(masked, torch.randn(2, 1, 1, 8), trains=False, dynamic=True)
+    def heads_moved(q, k, v, mask):
+        return masked(*heads_first(q, k, v), mask, 8)
+
+    assert check(heads_moved, torch.randn(2, 1, 1, 8), trains=False, dynamic=True)
 
 
 @pytest.mark.parametrize("name", UNSOUND)

@@ -39,7 +39,7 @@ def _host_offsets(bounds: Tensor, are_lengths: bool, size: int) -> Tensor:
 
 @_host_offsets.register_fake
 def _empty_offsets(bounds: Tensor, are_lengths: bool, size: int) -> Tensor:
-    return bounds.new_empty(bounds.shape[0] + are_lengths, dtype=torch.int64)
+    return bounds.new_empty(bounds.shape[0] + int(are_lengths), dtype=torch.int64)
 
 
 def uploaded_offsets(bounds: Tensor, are_lengths: bool, size: int, device: torch.device) -> Tensor:

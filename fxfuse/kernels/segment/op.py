@@ -88,7 +88,7 @@ def scale_segments(
         raise ValueError(
             f"segment_mul: {name} on the meta device hold no values, but packed is on {values.device}"
         )
-    weights = _aligned(weights, values, dim, bounds.shape[0] - (lengths is None))
+    weights = _aligned(weights, values, dim, bounds.shape[0] - int(lengths is None))
     are_lengths = lengths is not None
     if bounds.is_cpu and not values.is_cpu:
         bounds, are_lengths = uploaded_offsets(bounds, are_lengths, values.shape[dim], values.device), False

@@ -38,6 +38,7 @@ _UNTAGGED = frozenset((
     *_SAME_AS, "divide", "subtract", "floor_divide", "arccos", "arccosh", "arcsin", "arcsinh", "arctan",
     "arctan2", "arctanh", "complex", "copysign", "fix", "gcd", "gelu", "hardswish", "heaviside", "isclose",
     "isreal", "lcm", "log_sigmoid", "mish", "polar", "relu6", "threshold",
+    "celu", "elu", "hardsigmoid", "hardtanh", "leaky_relu", "selu",  # in torch 2.11
     *(f"special_{name}" for name in (
         "digamma", "erf", "erfc", "erfinv", "exp2", "expit", "expm1", "gammainc", "gammaincc", "gammaln",
         "i0", "log1p", "logit", "ndtr", "psi", "round", "sinc", "xlogy",
@@ -166,7 +167,9 @@ def _masked_fill(request: Request) -> Term:
 @lifts(*CASTS, "copy")
 def _cast(request: Request) -> Term | None:
     """Integers and booleans are followed from device to device, as masks are often made on the host."""
-    source: Value = request.op.args.get("src", request.source)
+    source = request.op.args.get("src", request.source)
+    if not isinstance(source, Value):
+        return request.cast(Number(source))
     if source.ndim > len(request.index) or (
         source.is_inexact and source.fake.device != request.result.fake.device
     ):
