@@ -153,6 +153,28 @@ def out_of_place(target: Any) -> Any:
     return next((x for x in overloads if not x._schema.is_mutable and types(x) == types(target)), None)
 
 
+def name_of_operator(target: Any) -> str:
+    return f"{target._schema.name}.{target._overloadname}"
+
+
+@functools.cache
+def pure_operator(name: str) -> Any:
+    """The inverse of `name_of_operator`, for the ops of ATen and fxfuse that take a tensor and write none."""
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    if namespace not in ("aten", "fxfuse"):
+        return None
+    found = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload, None)
+    if not isinstance(found, OpOverload) or found._schema.is_mutable or not found._schema.returns:
+        return None
+    return found if any("Tensor" in str(argument.type) for argument in found._schema.arguments) else None
+
+
+def gives_several(target: Any) -> bool:
+    returns = target._schema.returns
+    return len(returns) > 1 or isinstance(returns[0].type, torch.ListType)
+
+
 def is_operator(target: Any) -> bool:
     return isinstance(target, (OpOverload, OpOverloadPacket))
 

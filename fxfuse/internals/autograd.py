@@ -17,6 +17,11 @@ def forward_ad_is_active() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_batched_gradient(grad: torch.Tensor) -> bool:
+    """As under `is_grads_batched=True`, whose vmap takes no rule for a custom op."""
+    return torch._C._functorch.is_legacy_batchedtensor(grad) or torch._C._functorch.is_batchedtensor(grad)
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """What autograd takes it to be a view of, or itself."""
     with torch._C.DisableTorchFunction():  # a tracer would add a node for each read

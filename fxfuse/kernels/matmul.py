@@ -11,13 +11,13 @@ from torch import Tensor
 from fxfuse.internals.onednn import onednn_packed, onednn_product
 from fxfuse.planner.machine import prefers_onednn
 
-_LEAST_ONEDNN_FLOPS = 2**24  # it takes one matrix to a call, and a call costs as much as a smaller product
+LEAST_ONEDNN_FLOPS = 2**24  # it takes one matrix to a call, and a call costs as much as a smaller product
 _CORE_CACHE_BYTES = 2 * 2**20
 
 
 def suits_onednn(y: Tensor, rows: int) -> bool:
     """For `rows` rows times each matrix of `y`."""
-    is_large = 2 * rows * y.shape[-2] * y.shape[-1] >= _LEAST_ONEDNN_FLOPS
+    is_large = 2 * rows * y.shape[-2] * y.shape[-1] >= LEAST_ONEDNN_FLOPS
     return is_large and y.is_cpu and y.dtype == torch.float32 and prefers_onednn()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
 import sys
 
@@ -18,6 +19,15 @@ def with_huge_pages(empty: Tensor) -> Tensor:
         start, size = ctypes.c_void_p(empty.data_ptr() + skipped), ctypes.c_size_t(empty.nbytes - skipped)
         ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
     return empty
+
+
+@functools.cache
+def keep_freed_blocks() -> None:
+    """Lets each turn of a loop reuse the pages of the last one, for up to 64 MiB.
+
+    glibc keeps twice as much free memory as the largest block below 32 MiB that it has unmapped so far.
+    """
+    bytes(FRESHLY_MAPPED_BYTES - 2**16)  # mapped and unmapped, but never touched
 
 
 def apart_from(written: Tensor, read: Tensor) -> Tensor:

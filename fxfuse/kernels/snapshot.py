@@ -14,4 +14,6 @@ def snapshot(tensor: Tensor) -> Tensor:
 
 
 snapshot.register_fake(lambda tensor: torch.empty_like(tensor))
-snapshot.register_autograd(lambda ctx, grad: grad)
+snapshot.register_autograd(
+    lambda ctx, grad: grad, setup_context=lambda ctx, **_: ctx.set_materialize_grads(False)
+)

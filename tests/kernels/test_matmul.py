@@ -22,7 +22,7 @@ def onednn(monkeypatch):
     if not has_onednn():
         pytest.skip("this build of torch has no oneDNN")
     monkeypatch.setattr(rates, "onednn_speedup", lambda: 3.0)
-    monkeypatch.setattr(matmul, "_LEAST_ONEDNN_FLOPS", 1)
+    monkeypatch.setattr(matmul, "LEAST_ONEDNN_FLOPS", 1)
     with mock.patch.object(matmul, "onednn_product", wraps=matmul.onednn_product) as product:
         yield product
 

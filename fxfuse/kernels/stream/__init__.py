@@ -1,0 +1,1 @@
+"""Runs a `Program` block by block, forward and backward."""

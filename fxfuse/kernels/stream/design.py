@@ -1,0 +1,28 @@
+"""How long a stream's blocks are at the sizes of one call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fxfuse.ir.program import Schedule
+from fxfuse.planner.blocks import even_step
+
+
+def steps_for(schedule: Schedule, sizes: Sequence[int]) -> list[int]:
+    """The first of `sizes` are the axes' lengths."""
+    axes, least = range(len(schedule.steps)), schedule.least_steps
+    steps = [max(even_step(sizes[axis], schedule.steps[axis]), least[axis]) for axis in axes]
+    while sum(held.at([*steps, *sizes[len(steps) :]]) for held in schedule.held) > schedule.most_bytes:
+        longest = max(axes, key=lambda axis: steps[axis] / least[axis], default=None)
+        if longest is None or steps[longest] == least[longest]:
+            break
+        steps[longest] = max(even_step(sizes[longest], (steps[longest] + 1) // 2), least[longest])
+    if schedule.is_forced:
+        steps = [max(_uneven_step(sizes[axis], steps[axis]), least[axis]) for axis in axes]
+    return steps
+
+
+def _uneven_step(size: int, most: int) -> int:
+    """One that gives three blocks or more, and a shorter last one if any does."""
+    steps = range(min(most, (size - 1) // 2), 1, -1)
+    return next((step for step in steps if size % step), steps[0] if steps else 1)
