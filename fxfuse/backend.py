@@ -12,6 +12,7 @@ from fxfuse.errors import MemoryBudgetError
 from fxfuse.internals import compiler
 from fxfuse.internals.autograd import forward_ad_is_active
 from fxfuse.internals.guards import guard_forward_ad
+from fxfuse.kernels.stream.returned import compiled_but_for_returned
 from fxfuse.options import flattened, parse_options
 from fxfuse.passes.pipeline import run_passes
 
@@ -32,6 +33,8 @@ class Backend:
                 "dynamic and fullgraph act before a backend runs: "
                 "give them as arguments of torch.compile or fxfuse.optimize"
             )
+        if for_torch.discard:
+            raise ValueError("a backend cannot tell which output is which: give discard to fxfuse.optimize")
         self._mode, self._for_inductor = for_torch.mode, for_torch.options
 
     def __call__(
@@ -50,11 +53,13 @@ class Backend:
             run_passes(gm, example_inputs, merged._options)
         guard_forward_ad()
         if merged._options.lower == "eager" or forward_ad_is_active():  # Inductor would drop the tangents
-            return gm.forward
+            return compiler.run_as_it_is(gm)
         config = compiler.inductor_mode_config(merged._mode) | dict(merged._for_inductor)
         Backend._used_cuda_graphs |= bool(config.get("triton.cudagraphs"))
         # The cache holds backward formulas that were traced from this source.
-        return compiler.compile_with_inductor(gm, example_inputs, config, source_digest())
+        return compiled_but_for_returned(
+            gm, lambda graph: compiler.compile_with_inductor(graph, example_inputs, config, source_digest())
+        )
 
     @staticmethod
     def reset() -> None:

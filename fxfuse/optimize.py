@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from fxfuse.backend import Backend
+from fxfuse.discard import without
 from fxfuse.internals.compiler import IGNORING_MODULE_COMPILE, compile_apart
 from fxfuse.options import parse_options
 
@@ -24,7 +25,7 @@ def optimize(model: Model, **options: Any) -> Model:
 
     For a module, the result is an instance of the same class that shares all state with `model`, which
     stays eager. The options are `lower`, `kernels`, `force`, `prefer`, `memory_budget`, `target`, `disable`,
-    and `dynamic`, `mode`, `fullgraph` and `options` as for `torch.compile`.
+    `discard`, and `dynamic`, `mode`, `fullgraph` and `options` as for `torch.compile`.
     """
     check_model(model)
     clean = {name: value for part in parse_options(options) for name, value in vars(part).items()}
@@ -48,19 +49,23 @@ def unoptimized(model: Any) -> Any:
 
 def _compile(entry: Callable[..., Any], like: Any, options: dict[str, Any]) -> Callable[..., Any]:
     for_dynamo = {name: options[name] for name in ("dynamic", "fullgraph")}
-    backend = Backend(**{name: value for name, value in options.items() if name not in for_dynamo})
+    backend = Backend(
+        **{name: value for name, value in options.items() if name not in (*for_dynamo, "discard")}
+    )
     return functools.update_wrapper(compile_apart(entry, backend, **for_dynamo), like, updated=())
 
 
 def _optimize_function(function: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
+        return without(function(*args, **kwargs), discard)
 
+    discard = options["discard"]
     return _compile(call, function, options)
 
 
 def _optimize_module(module: nn.Module, options: dict[str, Any]) -> nn.Module:
     base: Any = type(module)
+    discard = options["discard"]
     if getattr(module, "cls_to_become", None):
         raise ValueError(f"{base.__name__} changes its class on the first call: call it once before optimize")
 
@@ -69,7 +74,7 @@ def _optimize_module(module: nn.Module, options: dict[str, Any]) -> nn.Module:
         return getattr(self, _ORIGINAL) if hasattr(self, _ORIGINAL) else _sharing_state(base, self)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return base.forward(self, *args, **kwargs)
+        return without(base.forward(self, *args, **kwargs), discard)
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         return functools.partial(optimize, **options), (eager(self),)

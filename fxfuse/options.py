@@ -16,7 +16,7 @@ from fxfuse.internals.compiler import inductor_defaults
 from fxfuse.kernels.checks import parse_choice
 from fxfuse.kernels.dispatch import KERNEL_CHOICES
 
-KINDS = ("rel_pos", "window_attention", "band", "outer_linear", "segment", "contraction")
+KINDS = ("rel_pos", "window_attention", "band", "outer_linear", "segment", "contraction", "stream")
 LOWERINGS = ("inductor", "eager")
 PREFERENCES = ("memory", "time")
 TARGETS = ("cpu", "sm_75", "sm_80", "sm_90")
@@ -44,12 +44,13 @@ class Options:
 
 @dataclass(frozen=True)
 class CompileOptions:
-    """The options that mean what they do for `torch.compile`."""
+    """The options that act before a backend runs. All but `discard` mean what they do for `torch.compile`."""
 
     dynamic: bool | None = None
     mode: str | None = None
     fullgraph: bool = False
     options: Mapping[str, Any] = field(default_factory=dict)  # Inductor's
+    discard: tuple[str | int, ...] = ()
 
 
 def parse_options(given: Mapping[str, Any]) -> tuple[Options, CompileOptions]:
@@ -125,6 +126,21 @@ def _parse_kinds(name: str, value: Any) -> frozenset[str]:
     return frozenset(parse_choice(f"each kind in {name}", kind, KINDS) for kind in value)
 
 
+def _parse_outputs(name: str, value: Any) -> tuple[str | int, ...]:
+    if isinstance(value, str):
+        value = [output for output in value.split(",") if output.strip()]
+    given = () if value is None else value if isinstance(value, Iterable) else [value]
+    outputs: list[str | int] = []
+    for output in given:
+        if isinstance(output, bool) or not isinstance(output, (str, int)) or not str(output).strip():
+            raise ValueError(
+                f'{name} must be names or positions of outputs, such as ("logits",), not {value!r}'
+            )
+        text = str(output).strip()
+        outputs.append(int(text) if re.fullmatch(r"-?[0-9]+", text) else text)
+    return tuple(outputs)
+
+
 def _parse_bytes(name: str, value: Any) -> int:
     size: Any = value
     if isinstance(value, str):
@@ -157,6 +173,7 @@ _PARSERS: dict[str, _Parser] = {
     "memory_budget": _or_none(_parse_bytes),
     "target": _or_none(_one_of(TARGETS)),
     "disable": _parse_kinds,
+    "discard": _parse_outputs,
     "dynamic": _or_none(_parse_flag),
     "mode": _or_none(_one_of(MODES)),
     "fullgraph": _parse_flag,

@@ -18,6 +18,7 @@ from torch.fx import GraphModule
 from fxfuse.capture.breaks import describe_break, users_line
 from fxfuse.capture.listing import list_graph
 from fxfuse.capture.snapshot import Snapshot
+from fxfuse.discard import without
 from fxfuse.errors import MemoryBudgetError
 from fxfuse.internals.compiler import compile_apart, unwrapped_by_dynamo
 from fxfuse.internals.fakes import (
@@ -92,7 +93,7 @@ class _Tracer:
         def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling():
                 snapshot.save_values()
-            return self(*args, **kwargs)
+            return without(self(*args, **kwargs), discard)
 
         def on_break(stack: Stack, message: str) -> None:
             snapshot.save_values()
@@ -101,6 +102,7 @@ class _Tracer:
         def on_fixed_size(stack: Stack) -> None:
             _add_once(self.report.fixed_sizes, FixedSize(*users_line(stack)))
 
+        discard = self.for_torch.discard
         self.parameters = _positional_names(model)
         dynamic, fullgraph = self.for_torch.dynamic, self.for_torch.fullgraph
         compiled = compile_apart(call, self.backend, dynamic=dynamic, fullgraph=fullgraph)

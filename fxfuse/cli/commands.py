@@ -92,7 +92,7 @@ def doctor(flags: Namespace) -> Text | str:
 
 def _options(flags: Namespace) -> dict[str, Any]:
     given = {name: value for name, value in vars(flags).items() if name in OPTION_NAMES and value is not None}
-    return given | {"disable": ",".join(flags.disable)}
+    return given | {"disable": ",".join(flags.disable), "discard": ",".join(flags.discard)}
 
 
 def _modules(model: Any) -> nn.Module:

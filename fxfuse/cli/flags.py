@@ -147,13 +147,20 @@ def _add_model_flags(command: _Parser) -> None:
     command.add_choice("--kernels", KERNEL_CHOICES, "which implementations of the ops to use (default: auto)")
     add("--force", action="store_true", help="apply every sound rewrite, whatever its cost")
     command.add_choice("--prefer", PREFERENCES, "whether to pay some time for much memory (default: memory)")
-    add("--memory-budget", metavar="SIZE", help="most scratch for one contraction, such as 256MiB")
+    add("--memory-budget", metavar="SIZE", help="most scratch for one rewrite, such as 256MiB")
     add(
         "--disable",
         action="append",
         default=[],
         metavar="KINDS",
         help=f"leave out some of {', '.join(KINDS)}",
+    )
+    add(
+        "--discard",
+        action="append",
+        default=[],
+        metavar="OUTPUTS",
+        help="outputs that will not be read, by name or position, such as logits",
     )
     add("--dynamic", action="store_const", const=True, help="trace with symbolic sizes")
 

@@ -22,7 +22,7 @@ from fxfuse.passes.flow.recording import Recordings
 from fxfuse.passes.flow.targets import name_of
 from fxfuse.passes.prove.facts import DependsOnData
 from fxfuse.passes.shape_prop import EfficientShapeProp
-from fxfuse.passes.site import Proposal, Rule, Site, Sweep
+from fxfuse.passes.site import Applied, GraphRule, Proposal, Rule, Site, Sweep
 from fxfuse.passes.source import source_of
 from fxfuse.planner.choice import Trade
 
@@ -35,7 +35,15 @@ _KEEPS_GRADIENT = "the result lies in a tensor that was made with gradients enab
 class Driver:
     """Holds what the passes know of one graph whose nodes have their fakes."""
 
-    def __init__(self, module: GraphModule, fake_mode: FakeTensorMode, mode: Mode, is_guarded: bool) -> None:
+    def __init__(
+        self,
+        module: GraphModule,
+        fake_mode: FakeTensorMode,
+        mode: Mode,
+        is_guarded: bool,
+        is_outermost: bool = True,
+    ) -> None:
+        self._is_outermost = is_outermost
         self.module, self.symbols = module, Symbols(fake_mode.shape_env)
         self.symbols.spell_out_products()
         self.assumed: list[sympy.Basic] = []
@@ -60,13 +68,15 @@ class Driver:
             for body in (getattr(self.module, name, None) for name in names):
                 if isinstance(body, GraphModule):
                     EfficientShapeProp(body).reuse()
-                    driver = Driver(body, self._recordings.fake_mode, mode, self._is_guarded)
+                    driver = Driver(body, self._recordings.fake_mode, mode, self._is_guarded, False)
                     yield from (driver, *driver.bodies())
 
     @contextmanager
     def editing(self, for_inductor: bool = False) -> Iterator[Editor]:
         """If the block raises, the graph is as it was."""
-        editor = Editor(self.flow, self._recordings, self.symbols, self._saved, for_inductor)
+        editor = Editor(
+            self.flow, self._recordings, self.symbols, self._saved, for_inductor, self._is_outermost
+        )
         try:
             yield editor
         except BaseException:
@@ -93,6 +103,30 @@ class Driver:
                 editor.settle(node)
         return Findings(findings.rewrites[::-1], list(dict.fromkeys(reversed(findings.declined))))
 
+    def run_over_graph(self, kind: str, rule: GraphRule, options: Options) -> Findings:
+        findings, for_inductor = Findings(), self._is_guarded and options.lower == "inductor"
+        with self.editing(for_inductor) as editor:
+            for found in rule(Sweep(editor, self.symbols, options, self._is_guarded, set())):
+                if isinstance(found, Applied):
+                    self._guard(found.site)
+                    findings.rewrites.append(_record(kind, found.site, found))
+                elif found.op:
+                    findings.declined.append(Declined(kind, *source_of(found.op.node), found.reason))
+            copies, editor.copies = editor.copies, []
+        if findings.rewrites:
+            self.flow.unpin(editor.redrawn)
+            with self.editing(for_inductor) as editor:
+                editor.has_edited = True
+                for node in reversed(self.module.graph.nodes):
+                    editor.settle(node)
+                editor.copies += [copy for copy in copies if copy in editor.liveness.live]
+        return Findings(findings.rewrites, list(dict.fromkeys(findings.declined)))
+
+    def _guard(self, site: Site) -> None:
+        for fact in site.facts.assumed:
+            self.symbols.guard(fact)
+        self.assumed += site.facts.assumed
+
     def _try(self, kind: str, rule: Rule, site: Site, findings: Findings) -> None:
         try:
             proposal = rule(site)
@@ -109,9 +143,7 @@ class Driver:
         except DependsOnData:
             return
         if proposal:
-            for fact in site.facts.assumed:
-                self.symbols.guard(fact)
-            self.assumed += site.facts.assumed
+            self._guard(site)
             if proposal.writes:
                 site.sweep.editor.update(proposal.root, site.node, proposal.build, proposal.writes)
             else:
@@ -129,7 +161,7 @@ class Driver:
         vars(self).pop("flow", None)
 
 
-def _record(kind: str, site: Site, proposal: Proposal) -> Rewrite:
+def _record(kind: str, site: Site, proposal: Proposal | Applied) -> Rewrite:
     before, after = proposal.before, proposal.after
     price = None if site.options.force else Trade(before, after, site.machine).price()
     return Rewrite(
@@ -146,7 +178,7 @@ def _record(kind: str, site: Site, proposal: Proposal) -> Rewrite:
     )
 
 
-def _reasoning(site: Site, proposal: Proposal) -> Iterator[tuple[str, str]]:
+def _reasoning(site: Site, proposal: Proposal | Applied) -> Iterator[tuple[str, str]]:
     yield from (("guard", str(fact)) for fact in dict.fromkeys(site.facts.assumed) if fact is not sympy.true)
     yield from (("cost before", str(proposal.before)), ("cost after", str(proposal.after)))
     yield from (("plan", line) for plan in proposal.plans for line in str(plan).splitlines())

@@ -24,8 +24,9 @@ from fxfuse.passes.rules.contraction.rule import contraction
 from fxfuse.passes.rules.outer_linear.rule import outer_linear
 from fxfuse.passes.rules.segment.lone_row import allow_lone_rows
 from fxfuse.passes.rules.segment.rule import segment
+from fxfuse.passes.rules.stream.rule import stream
 from fxfuse.passes.shape_prop import EfficientShapeProp, fake_of
-from fxfuse.passes.site import Rule
+from fxfuse.passes.site import GraphRule, Rule
 
 AfterPass = Callable[[str, Findings], None]  # given the pass's name, and all that is found so far
 
@@ -34,8 +35,19 @@ class Pass(NamedTuple):
     kind: str  # as the report and the option `disable` name it
     rule: Rule
 
+    def run(self, driver: Driver, options: Options) -> Findings:
+        return driver.run(self.kind, self.rule, options)
 
-PASSES = {
+
+class GraphPass(NamedTuple):
+    kind: str
+    rule: GraphRule
+
+    def run(self, driver: Driver, options: Options) -> Findings:
+        return driver.run_over_graph(self.kind, self.rule, options)
+
+
+PASSES: dict[str, Pass | GraphPass] = {
     "rel_pos": Pass("rel_pos", rel_pos),
     "window_attention": Pass("window_attention", window_attention),
     "band": Pass("band", band),
@@ -43,6 +55,7 @@ PASSES = {
     "outer_linear": Pass("outer_linear", outer_linear),
     "segment": Pass("segment", segment),
     "contraction": Pass("contraction", contraction),
+    "stream": GraphPass("stream", stream),
 }
 PASS_NAMES = ("shape_prop", *PASSES)
 _warned: set[str] = set()
@@ -79,7 +92,7 @@ def run_rules(
         if name in PASSES and PASSES[name].kind not in options.disable:
             for driver in drivers:
                 with _contained(name):
-                    found = driver.run(*PASSES[name], options)
+                    found = PASSES[name].run(driver, options)
                     findings.rewrites += found.rewrites
                     findings.declined += found.declined
         if after_pass:

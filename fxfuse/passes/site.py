@@ -130,7 +130,23 @@ class Site:
             raise Decline(Trade(before, after, self.machine).why_declined(), op)
 
 
+@dataclass(frozen=True)
+class Applied:
+    """What a rule has changed, if it edits the graph itself. The site gives its line and its guards."""
+
+    site: Site
+    summary: str
+    implementation: str
+    before: Cost
+    after: Cost
+    notes: tuple[str, ...]
+    plans: tuple[object, ...]
+    op: None = None
+
+
 Rule = Callable[[Site], Proposal | None]
+# For rewrites with several results. It need not remove the code that it leaves dead.
+GraphRule = Callable[[Sweep], Iterable[Applied | Decline]]
 
 
 def describe(op: Op) -> str:

@@ -10,7 +10,7 @@ from fxfuse.planner.machine import Machine
 from fxfuse.units import MIB, in_bytes, in_seconds
 
 _LEAST_GAIN, _LEAST_GAIN_SECONDS = 0.2, 20e-6  # a smaller one is within the model's error
-_WORTH_SAVING_AT_NO_COST = 32 * MIB
+WORTH_SAVING_AT_NO_COST = 32 * MIB
 _WORTH_SOME_TIME, _MOST_SLOWDOWN = 64 * MIB, 1.5
 _SAVED_SHARE = 8  # what is saved adds up over layers, so it may grow only by this fraction of a block
 
@@ -50,7 +50,7 @@ class Trade:
         if self.raises_the_peak:
             return False
         if self.after.seconds <= self.before.seconds:
-            return self.is_faster or self._halves_memory(_WORTH_SAVING_AT_NO_COST)
+            return self.is_faster or self._halves_memory(WORTH_SAVING_AT_NO_COST)
         is_affordable = self.after.seconds <= _MOST_SLOWDOWN * self.before.seconds
         return prefer == "memory" and is_affordable and self._halves_memory(_WORTH_SOME_TIME)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from itertools import permutations, takewhile
 from typing import NamedTuple
 
 import opt_einsum
@@ -283,6 +283,17 @@ class _Builder:
             return 1 if self.machine.on_gpu else _UNROLLED_SLOWDOWN
         return _STRIDED_SLOWDOWN[self.machine.on_gpu]
 
+    def _gradient_loops(self, own: _Tensor, other: _Tensor) -> float:
+        """For a factor of an outer product, as a weight in `w[d, c] * x[t, d]`, in multiples of the product.
+
+        Its gradient walks down each column of the other factor, many times over.
+        """
+        mine, others = set(own.labels), set(other.labels)
+        if not own.trains or mine <= others or others <= mine:
+            return 0
+        strides = other.labels[-1] in mine and self._read_bytes(other) > _CACHED_BYTES
+        return _STRIDED_SLOWDOWN[self.machine.on_gpu] if strides else 1
+
     def _save_for_gradients(self, numbers: tuple[int, ...]) -> None:
         """Each factor is needed for the other's gradient."""
         for own, other in zip(numbers, numbers[::-1]) if len(numbers) > 1 else ():
@@ -297,7 +308,8 @@ class _Builder:
         if kept != space:
             return self._add(PlanStep(numbers, kept), self.loop_cost(numbers, kept, space), [])
         flops = self.network.count(space)
-        self.tally.cost += Cost(flops / self.machine.loop_flops, flops)
+        loops = 1 + sum(self._gradient_loops(*pair) for pair in permutations(tensors, 2))
+        self.tally.cost += Cost(loops * flops / self.machine.loop_flops, flops)
         self.steps.append(PlanStep(numbers, kept))
         read, held = sum(map(self._read_bytes, tensors)), sum(x.held for x in tensors)
         self.tensors.append(_Tensor(kept, bool(self._gradients(numbers)), read, held))

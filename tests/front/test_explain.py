@@ -35,7 +35,7 @@ def test_meta_inputs_of_any_size_show_where_the_memory_goes():
         scores = x @ x.T
         return scores.softmax(-1)[:, :2].exp().amax()
 
-    report = fxfuse.explain(gram, (torch.empty(10**6, 8, device="meta"),))
+    report = fxfuse.explain(gram, (torch.empty(10**6, 8, device="meta"),), disable="stream")
     assert [(x.op, x.bytes) for x in report.temporaries] == [("matmul", 4 * 10**12), ("softmax", 4 * 10**12)]
     assert source_line(report.temporaries[0]) == "scores = x @ x.T"
     assert "3.64 TiB" in str(report)

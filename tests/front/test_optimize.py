@@ -111,7 +111,7 @@ def test_a_lazy_layer_may_be_inside_a_model_but_not_be_the_model():
 
 
 def test_optimising_again_replaces_the_options(compiled_graphs):
-    optimize(optimize(Outer()), disable="outer_linear, contraction")(*outer_inputs())
+    optimize(optimize(Outer()), disable="outer_linear, contraction, stream")(*outer_inputs())
     assert compiled_graphs == [[]]
 
 
@@ -153,9 +153,6 @@ def test_twenty_lengths_take_two_graphs(compiled_graphs):
 
 @pytest.mark.parametrize("has_break", [False, True])
 def test_ten_models_do_not_share_a_recompile_limit(has_break, compiled_graphs):
-    if has_break and "isolate_recompiles" not in inspect.signature(torch.compile).parameters:
-        pytest.skip("this torch shares the limit of the frames after a graph break")
-
     class Pointwise(nn.Module):
         def forward(self, x):
             if has_break:
@@ -167,6 +164,13 @@ def test_ten_models_do_not_share_a_recompile_limit(has_break, compiled_graphs):
         model.method = method
         optimize(model)(torch.ones(2))
     assert len(compiled_graphs) == 10
+
+
+def test_one_model_still_has_a_recompile_limit(compiled_graphs):
+    fast = optimize(lambda x: x.sin(), dynamic=False)
+    for length in range(10):
+        fast(torch.ones(length))
+    assert len(compiled_graphs) == 8
 
 
 def test_threads_share_one_compilation(compiled_graphs):

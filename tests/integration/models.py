@@ -77,6 +77,11 @@ class SegmentScale(Block):
         return q * self.weights.repeat_interleave(lengths)[:, None] + k
 
 
+class PairMean(Block):
+    def mix(self, q, k, v):
+        return (q[:, :, None] + k[:, None]).tanh().mean(2) + v
+
+
 MODELS = {
     "contraction": LinearAttention,
     "outer_linear": OuterProduct,
@@ -84,6 +89,7 @@ MODELS = {
     "window_attention": WindowAttention,
     "rel_pos": RelPosAttention,
     "segment": SegmentScale,
+    "stream": PairMean,
 }
 
 

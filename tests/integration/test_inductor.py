@@ -35,7 +35,8 @@ def test_all_kinds_run_in_one_graph_that_the_cache_then_serves(compiles):
         for length in (22, 14):
             x = tokens(length)
             assert_all_close([fast(x)], [model(x)])
-        assert counters["aot_autograd"][expected] == 1
+        # The first time, each stream's body is a miss too.
+        assert {name for name in counters["aot_autograd"] if name.endswith(("_miss", "_hit"))} == {expected}
     assert [kinds >= set(MODELS) for kinds in compiles] == [True, True]
 
 

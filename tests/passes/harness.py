@@ -2,18 +2,27 @@
 
 import contextlib
 import copy
+import dataclasses
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from fxfuse.internals.compiler import compile_apart, compile_with_inductor
 from fxfuse.ir.findings import Findings
+from fxfuse.ir.program import Schedule
+from fxfuse.kernels.stream.returned import compiled_but_for_returned
 from fxfuse.options import parse_options
 from fxfuse.passes.pipeline import run_passes
+from fxfuse.passes.rules.stream import splice
 from tests.accuracy import rms_error
 
 TOLERANCE = {torch.float64: 1e-9, torch.complex128: 1e-9, torch.float16: 1e-2, torch.bfloat16: 3e-2}
+
+
+def _uncompiled(*args):
+    return dataclasses.replace(Schedule(*args), compiles=False)
 
 
 class Rewritten:
@@ -22,9 +31,11 @@ class Rewritten:
     It runs them as they are, unless `compiles` hands them to Inductor.
     """
 
-    def __init__(self, function, dynamic=None, compiles=False, **options):
+    def __init__(self, function, dynamic=None, compiles=False, streams=False, **options):
         self.graphs, self.findings, self._compiles = [], Findings(), compiles
         self._options, _ = parse_options({"force": True, **options})
+        if not streams:  # when forced, one would take whatever the rule under test leaves
+            self._options = dataclasses.replace(self._options, disable=self._options.disable | {"stream"})
 
         def call(*args, **kwargs):
             return function(*args, **kwargs)
@@ -35,11 +46,17 @@ class Rewritten:
         return self._compiled(*args, **kwargs)
 
     def _backend(self, gm, example_inputs):
-        found = run_passes(gm, example_inputs, self._options)
+        # Planned for Inductor, a stream would compile its body even here.
+        with (
+            contextlib.nullcontext() if self._compiles else mock.patch.object(splice, "Schedule", _uncompiled)
+        ):
+            found = run_passes(gm, example_inputs, self._options)
         self.findings.rewrites += found.rewrites
         self.findings.declined += found.declined
         self.graphs.append(gm)
-        return compile_with_inductor(gm, example_inputs, {}, "test") if self._compiles else gm.forward
+        if not self._compiles:
+            return gm.forward
+        return compiled_but_for_returned(gm, lambda x: compile_with_inductor(x, example_inputs, {}, "test"))
 
     @property
     def kinds(self):

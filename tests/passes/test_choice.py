@@ -99,7 +99,7 @@ def test_a_tensor_that_scales_a_shared_product_does_not_raise_the_peak(trains):
         return trains and torch.autograd.grad(levels, tensors, [x.detach() for x in levels])
 
     tensors = [torch.randn(1, 64, 1024, requires_grad=trains) for _ in range(2)]
-    fast = fxfuse.optimize(pyramid, lower="eager", force=True)
+    fast = fxfuse.optimize(pyramid, lower="eager", force=True, disable="stream")
     step(fast)
     eager, ours = (
         peak_bytes(lambda model=model: step(model), torch.device("cpu")) for model in (pyramid, fast)
@@ -134,7 +134,7 @@ def test_a_gather_that_inductor_fuses_is_left_alone(layer):
 
 def test_a_fused_gather_is_costed_by_its_indices_and_not_its_rows():
     tensors = (*meta((512, 256), (2, 256, 256)), *meta((512,), dtype=torch.long))
-    (rewrite,) = fxfuse.explain(by_sum, tensors, force=True).rewrites
+    (rewrite,) = fxfuse.explain(by_sum, tensors, force=True, disable="stream").rewrites
     assert rewrite.flops_before == 2 * 512 * 256 * 256 + 512
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -92,3 +93,11 @@ def test_the_least_budget_is_met_and_gives_the_same_result():
         assert slicing.cost.scratch_bytes <= budget
         torch.testing.assert_close(sliced_contraction(network, tensors, torch.float64, budget), want)
     assert sliced > 20
+
+
+def test_a_trained_weight_is_not_spread_over_a_long_axis_to_save_page_faults():
+    tokens, width, hidden = range(3)
+    operands = (tokens, width), (hidden, width), (tokens, hidden)
+    network = Network(operands, (tokens, hidden), (2**17, 64, 256), torch.float32, frozenset(range(3)))
+    machine = replace(machine_for(CPU, "cpu"), fault_bandwidth=0.3e9)
+    assert set(ranked_plans(network, machine)[0].order[0]) == {0, 1}

@@ -202,7 +202,39 @@ def segments(w):
     return packed
 
 
+def reduced_away(w):
+    """A large tensor, any steps on it, and one or two reductions."""
+    columns, depth = w.pick([7, 8, N]), w.pick([1, 2, 3])
+    x, y = w.operand(*w.pick([(), (), (2,)]), N, depth), w.operand(columns, depth)
+    makers = ["{} @ {}.T", "F.linear({}, {}).tanh()", "({}[..., None, :] - {}).square().sum(-1)"]
+    large = w.let(w.pick(makers).format(x, y))
+    for _ in range(w.random.randrange(3)):
+        moves = [
+            "{}.softmax(-1)",
+            "{}.log_softmax(-2)",
+            "{}.cumsum(-1)",
+            "{}[..., 1:, :]",
+            "{}.mT",
+            "{}.tril(1)",
+        ]
+        moves += ["{}.flatten(0, -2)", "{0} * {0}.amax(-1, keepdim=True)", "{0} - {0}.mean()", "{}.sigmoid()"]
+        large = w.let(w.pick(moves).format(large), 0.2)
+    ends = []
+    for _ in range(w.pick([1, 1, 2])):
+        reductions = ["{}.sum({})", "{}.mean({})", "{}.amax({})", "{}.min({}).values", "{}.logsumexp({})"]
+        reductions += ["{}.topk(1, {}).values", "{}.square().sum({}, keepdim=True)"]
+        shape, end = w.shape(large), w.pick(reductions).format(large, w.pick([-1, -2]))
+        if len(shape) == 2 and w.chance(0.3):
+            labels = f"torch.arange(len({large})) % {large}.shape[1]"
+            options = w.pick(["", "ignore_index=1", "reduction='none'", "label_smoothing=0.1"])
+            end = f"F.cross_entropy({large}, {labels}, {options})"
+        ends.append(w.let(end))
+    w.outputs += ends[1:]
+    return ends[0]
+
+
 PATTERNS = [
+    *[reduced_away] * 3,
     *[plain] * 5,
     *[window_attention] * 3,
     *(differences, divided_scores, lookup, outer_product, band, band_of_weights, band_of_slices),

@@ -18,6 +18,7 @@ PATTERN_OF = {
     "rel_pos": "relative_positions",
     "window_attention": "window_attention",
     "contraction": "differences",
+    "stream": "reduced_away",
 }
 
 

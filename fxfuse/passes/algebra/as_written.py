@@ -28,7 +28,7 @@ from fxfuse.planner.plan import becomes_a_loop, groups_of, plan_for, ranked_plan
 
 _BILINEAR_SLOWDOWN = 2  # torch loops over its outputs
 _BATCHED = ("bmm", "matmul", "einsum")
-_LIBRARY_WORDS = ("::", "conv1d", "conv2d", "conv3d", "convolution", "attention", "sort", "topk", "cumsum")
+_LIBRARY_WORDS = ("::", "conv", "attention", "sort", "topk", "cumsum", "cdist", "scatter")
 
 
 def memory_order_of(site: Site, element: Element) -> tuple[Axis, ...]:
@@ -57,10 +57,10 @@ def network_of(
 
 def fuses_onward(site: Site, value: Value, since: int) -> bool:
     """Whether Inductor would compute a pointwise value inside its readers, and never store it."""
-    return site.machine.fuses and all(_is_loop(site, op) for op in value.storage.uses() if op.time >= since)
+    return site.machine.fuses and all(is_loop(site, op) for op in value.storage.uses() if op.time >= since)
 
 
-def _is_loop(site: Site, op: Op) -> bool:
+def is_loop(site: Site, op: Op) -> bool:
     if op.name in _BATCHED and not site.machine.on_gpu and not site.needs_grad(op.result):
         network = _network_of_call(site, op) if len(op.reads) == 2 and op.result.ndim > 1 else None
         return network is not None and _is_batch_of_vectors(site, network)

@@ -42,14 +42,17 @@ class Editor:
         symbols: Symbols,
         saved: Callable[[], Saved],
         for_inductor: bool,
+        is_outermost: bool,
     ) -> None:
+        self.is_outermost = is_outermost  # its results go to the caller, and not to a graph around it
         self.flow, self.liveness = flow, Liveness(flow, recordings)
         self.has_edited = False
         self.copies: list[Node] = []  # of values that the graph writes later
+        self.redrawn: set[Node] = set()  # new code draws their random numbers, so they may go
         self.read_by_new_code: set[Storage] = set()  # the flow knows only the old code's reads
         self._recordings, self._symbols, self._saved = recordings, symbols, saved
         self._read: dict[Value, Node] = {}  # what the latest new code reads with no copy
-        self._graph, self._for_inductor = recordings.module.graph, for_inductor
+        self._graph, self.for_inductor = recordings.module.graph, for_inductor
         self._superseded: set[Node] = set()  # writes that new code makes instead
         self._old_arguments: dict[Node, tuple[Any, Any]] = {}
 
@@ -75,13 +78,16 @@ class Editor:
             result = build(emit)
             if isinstance(result, Labeled):
                 result = emit.grouped(result, [axes_in([entry]) for entry in root.index])
-            assert result.dtype == root.dtype and result.ndim == root.value.ndim
-            result = laid_out_like(result, root.value.fake, self._symbols)
-            new = tracer.node_of(self._safe_to_write(result, root, node))
+            new = tracer.node_of(self.fit(result, root, node))
         for holder in self._holders(root.value):
             if self.flow.value_of(holder) is root.value:
                 self.redirect(holder, new)
         self.liveness.read_later.discard(root.value.storage)
+
+    def fit(self, result: Tensor, root: Element, node: Node) -> Tensor:
+        """Makes what new code gave fit to take the place of the root's value. Call it while emitting."""
+        assert result.dtype == root.dtype and result.ndim == root.value.ndim
+        return self._safe_to_write(laid_out_like(result, root.value.fake, self._symbols), root, node)
 
     def update(self, root: Element, node: Node, build: Build, writes: Iterable[Op]) -> None:
         """`build` writes the root's value in place just before `node`, and these writes go."""
@@ -102,11 +108,11 @@ class Editor:
         with self._tracing(node, mode, tracer) as added, switched:
             yield emit, tracer
         now = self.flow.times[node].start
-        for value in saved.to_copy(self._read, now, added, self._for_inductor) if mode.grad else ():
+        for value in saved.to_copy(self._read, now, added, self.for_inductor) if mode.grad else ():
             with self._tracing(added[0], mode, tracer):
                 source = self._read[value]
                 tensor = tracer.bind(value.fake, source)
-                copy = tracer.node_of(snapshot(tensor) if self._for_inductor else tensor.clone())
+                copy = tracer.node_of(snapshot(tensor) if self.for_inductor else tensor.clone())
             for new in added:
                 new.replace_input_with(source, copy)
 
@@ -125,9 +131,9 @@ class Editor:
             if fake_of(new) is not None or new.all_input_nodes:  # now, while its arguments are as traced
                 self._recordings.add(new, mode._replace(autocast=frozenset()))
 
-    def redirect(self, old: Node, new: Node) -> None:
-        """Among the nodes that are settled, which are those after the current one."""
-        for user in self.liveness.users(old):
+    def redirect(self, old: Node, new: Node, users: list[Node] | None = None) -> None:
+        """By default among the nodes that are settled, which are those after the current one."""
+        for user in self.liveness.users(old) if users is None else users:
             self._old_arguments.setdefault(user, (user.args, user.kwargs))
             user.replace_input_with(old, new)
 
@@ -213,7 +219,7 @@ class Editor:
         storage, since = value.storage, min(time, self.flow.times[reader].start)
         is_overwritten = any(write.name and write.time >= since for write in storage.writes)
         trains = self.flow.modes[reader].grad
-        return self._for_inductor and trains and storage.values[0].op is None and is_overwritten
+        return self.for_inductor and trains and storage.values[0].op is None and is_overwritten
 
     def _made_again(self, tracer: Tracer, reader: Node, value: Value, time: int) -> Tensor:
         """A value that exists only inside a node of several calls."""

@@ -78,6 +78,9 @@ class Flow:
     def is_removable(self, node: Node) -> bool:
         return node not in self._pinned
 
+    def unpin(self, nodes: set[Node]) -> None:
+        self._pinned -= nodes
+
     def is_unchanged(self, value: Value, since: int, until: int) -> bool:
         """Whether no op from `since` up to, but not including, `until` may write the value's memory."""
         storage = value.storage

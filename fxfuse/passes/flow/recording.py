@@ -13,13 +13,14 @@ from torch.fx import GraphModule, Node, map_arg
 from fxfuse.internals.aten import AtenCall, changes_metadata, record_calls
 from fxfuse.internals.fakes import FakeTensorMode, is_ordinary, storage_key, tensors_in
 from fxfuse.internals.symbols import expression_of
-from fxfuse.ir.values import Mode
+from fxfuse.ir.values import Mode, Op
 from fxfuse.passes.flow import targets
 from fxfuse.passes.flow.spellings import spelling_of
 from fxfuse.passes.shape_prop import fake_of
 
 _SHAPED_BY_OTHER = {"type_as", "view_as", "reshape_as", "expand_as"}
 _DROPOUTS = {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
+_NEVER_NARROWED = (torch.nn.functional.kl_div, torch.nn.functional.normalize)  # by autocast
 _UNDECLARED_WRITERS = ("batch_norm", "instance_norm", "rrelu", "fake_quant")
 
 
@@ -47,7 +48,7 @@ def argument_nodes(node: Node) -> list[Node]:
     return found
 
 
-def read_arguments(call: AtenCall) -> dict[str, Any]:
+def read_arguments(call: AtenCall | Op) -> dict[str, Any]:
     """The arguments whose elements count."""
     name = call.name
     unread = "other" if name in _SHAPED_BY_OTHER else "out"
@@ -112,7 +113,12 @@ class Recordings(dict[Node, Recording]):
             if any(call.written for call in calls):
                 return unknown
             recast = any(x.dtype != y.dtype for x, y in zip(tensors_in(result), given))
-            if recast or (mode.autocast and not in_steps) or any(map(draws_random_numbers, calls)):
+            is_wide = node.target in _NEVER_NARROWED and all(x.dtype == torch.float32 for x in taken)
+            if (
+                recast
+                or (mode.autocast and not (in_steps or is_wide))
+                or any(map(draws_random_numbers, calls))
+            ):
                 return Recording(Effect.READS, inputs, expected)
         return Recording(Effect.CALLS, inputs, result, calls, _unread(node, calls, inputs, result))
 
@@ -130,7 +136,8 @@ def _accounts_for(calls: list[AtenCall], result: Any, taken: list[Tensor], given
     """Whether the calls explain the node's result and all of its writes."""
     known = {id(x) for x in taken}
     for call in calls:
-        if any(word in call.name for word in _UNDECLARED_WRITERS):
+        only_reads = call.name == "batch_norm" and call.args["training"] is False
+        if any(word in call.name for word in _UNDECLARED_WRITERS) and not only_reads:
             return False
         is_literal = call.name.startswith("lift_fresh")
         if not is_literal and not known.issuperset(map(id, tensors_in(call.args))):
@@ -148,7 +155,7 @@ def _copies_onto_itself(call: AtenCall) -> bool:
     def place(x: torch.Tensor) -> list[Any]:
         return [storage_key(x), x.dtype, *map(expression_of, (x.storage_offset(), *x.shape, *x.stride()))]
 
-    if call.name != "copy" or not call.written:
+    if call.name != "copy" or not call.written or not isinstance(call.args["src"], Tensor):
         return False
     target, source = call.args["self"], call.args["src"]
     same_bits = target.is_conj() == source.is_conj() and target.is_neg() == source.is_neg()

@@ -43,7 +43,7 @@ class Reader:
         Nearly every op has a definition, so a walk must itself stop at the terms that it has no use for.
         """
         value, op = element.value, producer(element.value, element.time)
-        lifter = _lifter_of(op) if op else None
+        lifter = lifter_of(op) if op else None
         if op is None or lifter is None or not self.may_look_through(op, element):
             return None
         if any(entry.is_unwieldy for entry in element.index):
@@ -117,7 +117,7 @@ class Reader:
         return None if term is None else assembly.choice(inside, term, before)
 
 
-def _lifter_of(op: Op) -> Lifter | None:
+def lifter_of(op: Op) -> Lifter | None:
     return LIFTERS.get(op.name) or (pointwise.any_pointwise if pointwise.is_pointwise(op) else None)
 
 

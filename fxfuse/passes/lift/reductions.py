@@ -32,7 +32,7 @@ _ALONG_ONE_DIM = {
     **{name: (name, f"arg{name}") for name in ("cummax", "cummin", "sort", "topk")},
 }
 _LOSSES = {"cross_entropy_loss": "cross_entropy", "nll_loss_nd": "nll_loss", "nll_loss": "nll_loss"}
-_NOT_REDUCED, _SUMMED = 0, 2  # ATen's codes for a loss's `reduction`; 1 is the mean
+NOT_REDUCED, SUMMED = 0, 2  # ATen's codes for a loss's `reduction`; 1 is the mean
 
 
 def _reduced(request: Request) -> tuple[tuple[Index, ...], Element] | None:
@@ -130,15 +130,15 @@ def _loss(request: Request) -> Term:
     op, scores, targets = request.op, request.source, request.op["target"]
     dim = min(1, scores.ndim - 1)
     classes, sizes = Index.over(scores.shape[dim]), replaced(scores.shape, dim)
-    rows = request.index if op["reduction"] == _NOT_REDUCED else tuple(map(Index.over, sizes))
+    rows = request.index if op["reduction"] == NOT_REDUCED else tuple(map(Index.over, sizes))
     row = request.at(scores, (*rows[:dim], classes, *rows[dim:]))
     target = request.broadcast(targets, row.index if targets.is_inexact else rows or [Index()])
     weights = [request.at(value, [classes]) for value in _given(request, "weight")]
     loss = _along(request, _LOSSES[op.name], [classes], [row, target, *weights], [])
-    if op["reduction"] == _NOT_REDUCED:
+    if op["reduction"] == NOT_REDUCED:
         return loss
     total = Reduce(rows, loss, request.dtype)
-    if op["reduction"] == _SUMMED:
+    if op["reduction"] == SUMMED:
         return total
     if targets.is_inexact:
         return request.pointwise("div", total, Number(product(sizes)))

@@ -67,11 +67,11 @@ Lifter = Callable[[Request], Term | None]
 LIFTERS: dict[str, Lifter] = {}
 
 
-def lifts(*names: str) -> Callable[[Lifter], Lifter]:
+def lifts(*names: str, table: dict[str, Lifter] = LIFTERS) -> Callable[[Lifter], Lifter]:
     """Registers the lifter for the ATen ops of these names, in place or not."""
 
     def register(lifter: Lifter) -> Lifter:
-        LIFTERS.update(dict.fromkeys(names, lifter))
+        table.update(dict.fromkeys(names, lifter))
         return lifter
 
     return register

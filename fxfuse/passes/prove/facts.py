@@ -22,6 +22,10 @@ class Facts:
         self.pins_a_size = False
         self.gave_up = False  # a search reached its cap, so the match may have missed a proof
 
+    def adopt(self, other: Facts) -> None:
+        self.assumed += other.assumed
+        self.pins_a_size |= other.pins_a_size
+
     def example(self, size: Any) -> Any:
         """For costs and for choices among sound rewrites. It assumes nothing."""
         value = self._symbols.example(size)

@@ -17,6 +17,7 @@ from fxfuse.internals.modules import has_hooks, share_members
 _LAYERS = (
     nn.Linear, nn.Bilinear, nn.Embedding, nn.Flatten, nn.Unflatten, nn.Identity, nn.Softmax,
     nn.ConstantPad1d, nn.ConstantPad2d, nn.ConstantPad3d, nn.ZeroPad1d, nn.ZeroPad2d, nn.ZeroPad3d,
+    nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.LogSoftmax, nn.LayerNorm, nn.CrossEntropyLoss,
 )  # fmt: skip
 
 
@@ -43,7 +44,7 @@ def layers_opened(gm: GraphModule) -> Iterator[None]:
     before = set(gm.graph.nodes)
     layers = {node: gm.get_submodule(str(node.target)) for node in gm.graph.find_nodes(op="call_module")}
     opened = {
-        _open(node, layer): (node.target, 1 + isinstance(layer, nn.Bilinear))
+        _open(node, layer): (node.target, 1 + isinstance(layer, (nn.Bilinear, nn.CrossEntropyLoss)))
         for node, layer in layers.items()
         if type(layer) in _LAYERS and not has_hooks(layer)
     }

@@ -41,7 +41,11 @@ class Reliance:
 
     def names_a_dtype(self) -> bool:
         new = (x for x in self._graph.nodes if x not in self._sources and not _gives_only_sizes(x))
-        return any(isinstance(leaf, torch.dtype) for x in new for leaf in tree_leaves((x.args, x.kwargs)))
+        return any(
+            name_of(x) == "stream"
+            or any(isinstance(leaf, torch.dtype) for leaf in tree_leaves((x.args, x.kwargs)))
+            for x in new
+        )
 
     def facts(
         self, symbols: set[sympy.Symbol], inputs: SymbolicInputs, original: GraphModule

@@ -21,6 +21,7 @@ from fxfuse.passes.lift.views import BROADCASTS, SLICES
 from fxfuse.passes.rules.contraction.choose import Chooser
 from fxfuse.passes.rules.contraction.variants import OPENABLE, Spread, Variants, products_in, variants_of
 from fxfuse.passes.site import Proposal, Site
+from fxfuse.planner.blocks import block_bytes
 from fxfuse.planner.choice import Trade
 from fxfuse.planner.cost import Cost
 
@@ -49,6 +50,9 @@ def contraction(site: Site) -> Proposal | None:
     trade = Trade(before, after, site.machine)
     is_owed = any(is_unplanned_einsum(site, op) for op in scheme.ops) and after.seconds < before.seconds
     total = max((op for op in scheme.ops if op.name in TOTALS), key=lambda op: op.time, default=None)
+    if not is_owed and _is_better_streamed(site, scheme.ops, before, after):
+        site.sweep.considered.update(scheme.ops)
+        return None
     if scheme.is_view or not (is_owed or site.gains(before, after)):
         _pass_over(site, terms[0].product, before, after)
         if trade.is_worth_telling and not scheme.is_view:
@@ -112,6 +116,15 @@ def _is_lone(variants: Variants) -> bool:
     is_cut = any(op.name in (*SLICES, "diag") for op in product.ops)
     is_one_call = len(stages) == 1 and len(product.factors) == 2 and not is_cut
     return not variants.other and (is_one_call or len(product.factors) == 1)
+
+
+def _is_better_streamed(site: Site, ops: tuple[Op, ...], before: Cost, after: Cost) -> bool:
+    """Matmuls in as good an order that keep a huge temporary. A block of them is fastest as written."""
+    if site.options.force or site.options.memory_budget or "stream" in site.options.disable:
+        return False
+    huge = max(block_bytes(site.machine.on_gpu), before.temporary_bytes / 2)
+    are_matmuls = all(op.name in MATMULS for op in ops if op.name in TOTALS)
+    return are_matmuls and after.temporary_bytes >= huge and after.flops >= before.flops
 
 
 def _pass_over(site: Site, product: Product, before: Cost, after: Cost) -> None:

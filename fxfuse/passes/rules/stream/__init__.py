@@ -1,0 +1,1 @@
+"""Whatever is made large and then reduced away runs block by block."""
