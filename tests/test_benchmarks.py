@@ -29,7 +29,9 @@ def test_code_written_by_hand_computes_what_its_workload_does():
 def test_the_sweep_has_a_hundred_shapes_of_all_kinds(size):
     names = {case.name for case in sweep.cases(Setting(size, "cpu"))}
     assert len(names) >= 100
-    assert {kernels.ROWS[name.split(":")[0]].kind for name in names} == set(KINDS)
+    assert {kernels.ROWS[name.split(":")[0]].kind for name in names} == set(KINDS) - {
+        "stream"
+    }  # it has a suite
 
 
 @pytest.mark.parametrize(("limit", "found"), [(5000, 4608), (700, 640), (10, None)])
