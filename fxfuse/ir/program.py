@@ -83,6 +83,11 @@ class Result:
     args: Mapping[str, Any]
     is_differentiable: bool
 
+    @property
+    def saved_parts(self) -> int:
+        """How many of its parts the backward reads: all, unless it is a sum."""
+        return 0 if self.combiner == "sum" else len(self.dtypes)
+
 
 @dataclass(frozen=True)
 class Schedule:

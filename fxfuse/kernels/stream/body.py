@@ -110,7 +110,7 @@ def _outputs(task: Task, sizes: Sequence[Any], operands: Sequence[Tensor]) -> It
         if task.is_forward:
             seed = torch.ones_like(block[result.value])
         else:
-            parts = [next(rest) for _ in result.dtypes if result.combiner != "sum"]
+            parts = [next(rest) for _ in range(result.saved_parts)]
             seed = block.gradient(result, parts, next(rest))
         if block[result.value].requires_grad:
             values.append(block[result.value])

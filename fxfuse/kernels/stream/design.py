@@ -16,10 +16,14 @@ def steps_for(schedule: Schedule, sizes: Sequence[int]) -> list[int]:
         longest = max(axes, key=lambda axis: steps[axis] / least[axis], default=None)
         if longest is None or steps[longest] == least[longest]:
             break
-        steps[longest] = max(even_step(sizes[longest], (steps[longest] + 1) // 2), least[longest])
+        steps[longest] = halved_step(sizes[longest], steps[longest], least[longest])
     if schedule.is_forced:
         steps = [max(_uneven_step(sizes[axis], steps[axis]), least[axis]) for axis in axes]
     return steps
+
+
+def halved_step(size: int, step: int, least: int) -> int:
+    return max(even_step(size, (step + 1) // 2), least)
 
 
 def _uneven_step(size: int, most: int) -> int:

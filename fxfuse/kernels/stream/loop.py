@@ -79,7 +79,7 @@ def backward(
     """`seeds` has the gradient of each seeded result, after its parts unless it is a sum."""
     loop, remaining = _Loop(program, inputs, sizes), iter(seeds)
     for result in (program.results[number] for number in seeded):
-        for seed in itertools.islice(remaining, 1 + len(result.dtypes) * (result.combiner != "sum")):
+        for seed in itertools.islice(remaining, result.saved_parts + 1):
             loop.sources.append(_Source(seed, result.place, sizes, program.schedule.compiles))
     gradients = loop.run(False, seeded, trained)
     return [x.to(inputs[number].dtype) for x, number in zip(gradients, trained)]
@@ -166,7 +166,8 @@ class _Loop:
         steps = steps_for(program.schedule, sizes)
         cuts = [spans(size, step) or [slice(0, 0)] for size, step in zip(sizes, steps)]
         is_fixed = [len(sizes) == len(steps) and self._is_worth_fixing(*x) for x in zip(sizes, steps)]
-        keep_freed_blocks()
+        if self.device.type == "cpu":
+            keep_freed_blocks()
         task = Task(
             program,
             tuple(source.operand for source in self.sources),

@@ -73,9 +73,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     with_gradient = {id(parts[0]) for result, parts in pairs if result.is_differentiable}
     ctx.mark_non_differentiable(*(x for x in output if id(x) not in with_gradient))
     ctx.set_materialize_grads(False)
-    needed = [
-        x for result, parts in pairs for x in parts if result.is_differentiable and result.combiner != "sum"
-    ]
+    needed = [x for result, parts in pairs if result.is_differentiable for x in parts[: result.saved_parts]]
     ctx.count = len(tensors)
     ctx.save_for_backward(*tensors, *needed, *output[len(output) - len(ctx.trained) :])
 
@@ -86,7 +84,7 @@ def _gradients(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
     for number, (grad, *_) in enumerate(_by_result(program, grads)):
         result = program.results[number]
         if result.is_differentiable:
-            parts = [next(saved) for _ in result.dtypes if result.combiner != "sum"]
+            parts = [next(saved) for _ in range(result.saved_parts)]
             seeds |= {} if grad is None else {number: [*parts, grad]}
     reached = set().union(*map(program.inputs_behind, seeds))
     wanted = [number for number, needs in enumerate(ctx.needs_input_grad[0]) if needs and number in reached]

@@ -31,7 +31,7 @@ _ALONG_ONE_DIM = {
     **{name: (name,) for name in ("cumsum", "cumprod", "logcumsumexp", "argsort")},
     **{name: (name, f"arg{name}") for name in ("cummax", "cummin", "sort", "topk")},
 }
-_LOSSES = {"cross_entropy_loss": "cross_entropy", "nll_loss_nd": "nll_loss", "nll_loss": "nll_loss"}
+CLASS_LOSSES = {"cross_entropy_loss": "cross_entropy", "nll_loss_nd": "nll_loss", "nll_loss": "nll_loss"}
 NOT_REDUCED, SUMMED = 0, 2  # ATen's codes for a loss's `reduction`; 1 is the mean
 
 
@@ -124,7 +124,7 @@ def _group_norm(request: Request) -> Term | None:
     return _along(request, "group_norm", loops, [row, *weights], [within, *place])
 
 
-@lifts(*_LOSSES)
+@lifts(*CLASS_LOSSES)
 def _loss(request: Request) -> Term:
     """The operands are a row of scores, its class or its classes' probabilities, and any weights."""
     op, scores, targets = request.op, request.source, request.op["target"]
@@ -134,7 +134,7 @@ def _loss(request: Request) -> Term:
     row = request.at(scores, (*rows[:dim], classes, *rows[dim:]))
     target = request.broadcast(targets, row.index if targets.is_inexact else rows or [Index()])
     weights = [request.at(value, [classes]) for value in _given(request, "weight")]
-    loss = _along(request, _LOSSES[op.name], [classes], [row, target, *weights], [])
+    loss = _along(request, CLASS_LOSSES[op.name], [classes], [row, target, *weights], [])
     if op["reduction"] == NOT_REDUCED:
         return loss
     total = Reduce(rows, loss, request.dtype)

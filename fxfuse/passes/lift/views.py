@@ -22,7 +22,9 @@ PERMUTES = (
     "permute", "transpose", "t", "mT", "numpy_T", "swapaxes", "swapdims", "movedim", "moveaxis",
     "mH", "matrix_H", "adjoint",
 )  # fmt: skip
-BROADCASTS = ("expand", "expand_as", "broadcast_to", "repeat", "tile", "repeat_interleave")
+EXPANDS = ("expand", "expand_as", "broadcast_to")
+REPEATS = ("repeat", "tile", "repeat_interleave")
+BROADCASTS = (*EXPANDS, *REPEATS)
 SPLITS = ("split", "split_with_sizes", "chunk", "tensor_split", "unsafe_split", "unsafe_chunk")
 DIAGONALS = ("diagonal", "linalg_diagonal")
 SLICES = ("slice", "narrow", "select", "unbind", *SPLITS, *DIAGONALS)

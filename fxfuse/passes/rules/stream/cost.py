@@ -9,6 +9,7 @@ from functools import cached_property
 
 import torch
 
+from fxfuse.kernels.stream.design import halved_step
 from fxfuse.passes.rules.stream.bodies import Body, Piece
 from fxfuse.passes.rules.stream.graph import Graph
 from fxfuse.passes.rules.stream.reductions import is_reduced
@@ -16,7 +17,7 @@ from fxfuse.passes.rules.stream.regions import Region, leaves
 from fxfuse.passes.rules.stream.results import combiner_of, least_steps
 from fxfuse.passes.rules.stream.versions import Version
 from fxfuse.passes.rules.stream.windows import WHOLE
-from fxfuse.planner.blocks import block_bytes, count_of, even_step, longest_step, step_bytes
+from fxfuse.planner.blocks import block_bytes, count_of, longest_step, step_bytes
 from fxfuse.planner.cost import Cost, loop_cost, matmul_cost
 from fxfuse.planner.machine import Machine
 
@@ -179,10 +180,7 @@ class StreamCost:
         while True:
             tried.append(self._at(steps))
             halved = [
-                [
-                    max(even_step(self._lengths[n], (x + 1) // 2), least[n]) if n == axis else x
-                    for n, x in enumerate(steps)
-                ]
+                [halved_step(self._lengths[n], x, least[n]) if n == axis else x for n, x in enumerate(steps)]
                 for axis in range(len(steps))
                 if steps[axis] > least[axis]
             ]

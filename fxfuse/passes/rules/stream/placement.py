@@ -7,12 +7,10 @@ from collections.abc import Iterator
 from torch.fx import Node
 
 from fxfuse.ir.values import Op
-from fxfuse.passes.lift.views import RESHAPES
+from fxfuse.passes.lift.views import EXPANDS, RESHAPES
 from fxfuse.passes.rules.stream.bodies import Body
 from fxfuse.passes.rules.stream.graph import Graph
 from fxfuse.passes.rules.stream.versions import Version
-
-EXPANDS = ("expand", "expand_as", "broadcast_to")
 
 
 def node_for(body: Body) -> Node | None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from fxfuse.ir.values import Op
 from fxfuse.passes.lift.batched import ELEMENTWISE_LOSSES
 from fxfuse.passes.lift.products import MATMULS
+from fxfuse.passes.lift.reductions import CLASS_LOSSES
 from fxfuse.passes.rules.stream.signatures import Signature
 from fxfuse.passes.rules.stream.versions import Version
 from fxfuse.passes.rules.stream.windows import Window
 
-CLASS_LOSSES = ("cross_entropy_loss", "nll_loss_nd", "nll_loss")
 SCATTER_ADDS = ("index_add", "scatter_add", "scatter_reduce", "index_put")
 ORDERED = (
     "max",

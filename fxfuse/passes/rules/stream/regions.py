@@ -20,7 +20,7 @@ def sources_of(version: Version) -> list[Version]:
     return [operand.base for operand in version.operands]
 
 
-def leaves(version: Version, region: Region) -> bool:
+def leaves(version: Version, region: Region | set[Version]) -> bool:
     return version.is_read_otherwise() or not region.issuperset(version.consumers())
 
 
@@ -73,7 +73,7 @@ def _widened(graph: Graph, core: Region, negligible: int) -> set[Version]:
         return {x for x in versions if graph.count(x) > negligible}
 
     def enters_from(version: Version) -> bool:
-        if version.is_read_otherwise() or not region.issuperset(version.consumers()):
+        if leaves(version, region):
             return False
         known = {x for inside in region for x in sources_of(inside)}
         return len(middling(x for x in sources_of(version) if x.op) - known) <= 1

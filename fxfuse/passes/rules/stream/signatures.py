@@ -37,15 +37,15 @@ from fxfuse.passes.lift.pointwise import CASTS
 from fxfuse.passes.lift.reader import Reader, lifter_of, whole
 from fxfuse.passes.lift.reductions import SUMMED
 from fxfuse.passes.lift.request import Request, replaced
-from fxfuse.passes.lift.views import RESHAPES, SPLITS
+from fxfuse.passes.lift.views import EXPANDS, REPEATS, RESHAPES, SPLITS
 from fxfuse.passes.prove.facts import DependsOnData, Facts
 from fxfuse.passes.rules.stream.versions import Version
 
-FILLS = (
+_FILLS = (
     "zeros", "zeros_like", "new_zeros", "zero", "ones", "ones_like", "new_ones", "full", "full_like",
     "new_full", "fill",
 )  # fmt: skip
-MOVES = (*CASTS, "copy", "expand", "expand_as", "broadcast_to")
+_MOVES = (*_FILLS, *CASTS, "copy", *EXPANDS)
 BY_POSITION = ("tril", "triu", "eye", "fill_diagonal")
 _SLICES = ("slice", "narrow", *SPLITS)
 Labels = tuple[int | None, ...]
@@ -130,7 +130,7 @@ def _of_call(op: Op, value: Value, facts: Facts) -> Signature | None:
     if op.name in RESHAPES:
         is_reshape = op.first.dtype == value.dtype and op.result is not op.first
         return Signature(Form.RESHAPE, shape, operands=((),), work=product(shape)) if is_reshape else None
-    if op.name in ("repeat", "tile", "repeat_interleave"):
+    if op.name in REPEATS:
         return _of_repeat(op, value)
     for argument in tree_leaves(op.args):
         facts.example(expression_of(argument) if isinstance(argument, SYMBOLIC) else 0)
@@ -142,7 +142,7 @@ def _of_call(op: Op, value: Value, facts: Facts) -> Signature | None:
         return Signature(Form.CALL, shape, operands=(same,) * len(op.reads), work=product(shape))
     if op.name == "gather" and (picks := _of_picks(op, value)):
         return picks
-    lifters, is_move = list(filter(None, (lifter_of(op), BATCHED.get(op.name)))), op.name in (*FILLS, *MOVES)
+    lifters, is_move = list(filter(None, (lifter_of(op), BATCHED.get(op.name)))), op.name in _MOVES
     if op.is_view and len(op.reads) > 1:  # a version of a view has only its source as an operand
         return None
     if not lifters or not (is_move or (out_of_place(op.target) and _can_be_stored(op))):
@@ -242,14 +242,14 @@ def _labelled(
             is_label = isinstance(atom, Axis) and atom.size == size and atom in axes
             labels.append(axes.index(atom) if is_label else None)
             mixed.update(() if is_label else axes_in(entries))
-        if op.written and value is slots[0] and op.name in (*FILLS, *MOVES) and op.first.fake.requires_grad:
+        if op.written and value is slots[0] and op.name in _MOVES and op.first.fake.requires_grad:
             labels, indices = (
                 list(range(value.ndim)),
                 [root.index],
             )  # what it overwrites gets a gradient of zero
-        operands.append(tuple(labels) if indices or op.name not in (*FILLS, *MOVES) else None)
+        operands.append(tuple(labels) if indices or op.name not in _MOVES else None)
     present = {label for labels in operands for label in labels or ()}
-    form = Form.MOVE if op.name in (*FILLS, *MOVES) else Form.CALL
+    form = Form.MOVE if op.name in _MOVES else Form.CALL
     uncut = (
         label
         for label, axis in enumerate(axes)

@@ -20,15 +20,14 @@ from fxfuse.kernels.stream.returned import with_gradient
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.tracer import Tracer
 from fxfuse.passes.lift.reader import whole
-from fxfuse.passes.lift.views import RESHAPES
+from fxfuse.passes.lift.reductions import CLASS_LOSSES
+from fxfuse.passes.lift.views import EXPANDS, RESHAPES
 from fxfuse.passes.prove.facts import Facts
 from fxfuse.passes.rules.stream.bodies import Piece
 from fxfuse.passes.rules.stream.endings import Ending, Finish, Parts
 from fxfuse.passes.rules.stream.graph import Graph
 from fxfuse.passes.rules.stream.losses import ClassLoss
-from fxfuse.passes.rules.stream.placement import EXPANDS
 from fxfuse.passes.rules.stream.plans import Stream
-from fxfuse.passes.rules.stream.reductions import CLASS_LOSSES
 from fxfuse.passes.rules.stream.results import least_steps
 from fxfuse.passes.rules.stream.steps import Steps
 from fxfuse.passes.rules.stream.versions import Version

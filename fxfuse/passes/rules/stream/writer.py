@@ -27,7 +27,7 @@ class Writer:
         self.results: list[Result] = []
         self.asked: list[int] = []  # every number that `result` has given
         self._reads: list[Read] = []
-        self._steps: list[Step] = []
+        self._steps: dict[str, tuple[Ref, Step]] = {}  # by their text, since 1 is not 1.0 here
 
     def count(self, size: Size) -> Count:
         if isinstance(size := tidy(size), int):
@@ -82,10 +82,8 @@ class Writer:
         self, function: str, autocast: torch.dtype | None = None, grad: bool = True, /, **args: Any
     ) -> Ref:
         step = Step(function, mapped(self._argument, args), autocast, grad)
-        known = (n for n, other in enumerate(self._steps) if repr(other) == repr(step))  # 1 is not 1.0 here
-        if (number := next(known, len(self._steps))) == len(self._steps):
-            self._steps.append(step)
-        return Ref(number)
+        ref, _ = self._steps.setdefault(repr(step), (Ref(len(self._steps)), step))
+        return ref
 
     def result(
         self,
@@ -131,7 +129,7 @@ class Writer:
                 return x
             return replace(x, number=-1 - x.number if x.number < 0 else x.number + len(self._reads))
 
-        steps = (replace(x, args=mapped(numbered, x.args)) for x in self._steps)
+        steps = (replace(x, args=mapped(numbered, x.args)) for _, x in self._steps.values())
         results = (replace(x, value=numbered(x.value), args=mapped(numbered, x.args)) for x in self.results)
         return Program(tuple(self._reads), tuple(steps), tuple(results), schedule)
 
