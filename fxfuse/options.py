@@ -16,7 +16,16 @@ from fxfuse.internals.compiler import inductor_defaults
 from fxfuse.kernels.checks import parse_choice
 from fxfuse.kernels.dispatch import KERNEL_CHOICES
 
-KINDS = ("rel_pos", "window_attention", "band", "outer_linear", "segment", "contraction", "stream")
+KINDS = (
+    "rel_pos",
+    "window_attention",
+    "band",
+    "attention",
+    "outer_linear",
+    "segment",
+    "contraction",
+    "stream",
+)
 LOWERINGS = ("inductor", "eager")
 PREFERENCES = ("memory", "time")
 TARGETS = ("cpu", "sm_75", "sm_80", "sm_90")

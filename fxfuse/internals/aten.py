@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.fx import Node
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxfuse.internals.fakes import FakeTensorMode, known_scalar, tree_leaves
@@ -194,3 +195,17 @@ def changes_metadata(name: str) -> bool:
     return isinstance(packet, OpOverloadPacket) and any(
         torch.Tag.inplace_view in getattr(packet, overload).tags for overload in packet.overloads()
     )
+
+
+def operands_of_body(call: Node) -> list[Node] | None:
+    """Those of a checkpoint or a `cond`, in the order of its bodies' placeholders."""
+    name = getattr(call.target, "__name__", "")
+    given: Any = (
+        call.args[3] if name == "cond" else call.args[1:] if name == "tag_activation_checkpoint" else None
+    )
+    return list(given) if given is not None and is_higher_order(call.target) else None
+
+
+def set_operands_of_body(call: Node, operands: list[Node]) -> None:
+    is_cond = getattr(call.target, "__name__", "") == "cond"
+    call.args = (*call.args[:3], tuple(operands)) if is_cond else (call.args[0], *operands)

@@ -201,3 +201,9 @@ def unwrapped_by_dynamo(*kinds: type[Exception]) -> Iterator[None]:
         }
         passing = type(kind.__name__, (ShortenTraceback, kind), namespace)
         raise passing(*args, first_useful_frame=None).with_traceback(error.__traceback__) from None
+
+
+def ends_at_a_break(graph: torch.fx.Graph) -> bool:
+    """Whether Dynamo stopped before the user's function returned."""
+    reason = getattr(graph.owning_module, "compile_subgraph_reason", None)
+    return bool(reason and reason.graph_break)

@@ -101,12 +101,36 @@ class Schedule:
     compiles: bool
 
 
+@dataclass(frozen=True)
+class Attention:
+    """What lets a block of queries leave out keys. Each input is one read, with a dim for each axis.
+
+    The axes are those of the batch, the queries, the keys, and perhaps the distances from a query to a key.
+    """
+
+    queries: int  # the number of their axis
+    has_distances: bool
+    logits: Ref
+    sink: Ref | None  # one more logit of each row
+    dtype: torch.dtype  # of the softmax
+    is_safe: bool  # a row of -inf gives zeros, and not NaN
+    may_skip: bool  # a weight of zero stays zero on its way to the values
+    kernel: str = ""  # what a compiled graph runs it with
+    tile: int = 1
+    bounds: tuple[tuple[int, int], ...] = ()  # for some reads, the input that has their `tile_bounds`
+
+    @property
+    def keys(self) -> int:
+        return self.queries + 1
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     reads: tuple[Read, ...]
     steps: tuple[Step, ...]
     results: tuple[Result, ...]
     schedule: Schedule
+    attention: Attention | None = None
 
     @property
     def axes(self) -> int:
@@ -125,7 +149,7 @@ class Program:
         numbers, count = {self.results[result].value.number}, len(self.reads)
         for number, step in reversed(list(enumerate(self.steps, count))):
             if number in numbers and step.grad:
-                mapped(lambda x: numbers.add(x.number) if isinstance(x, Ref) else None, step.args)
+                numbers.update(ref.number for ref in refs_in(step.args))
         return {self.reads[number].input for number in numbers if number < count}
 
     def to_text(self) -> str:
@@ -178,7 +202,15 @@ def mapped(change: Callable[[Any], Any], args: Any) -> Any:
     return [mapped(change, x) for x in args] if isinstance(args, (list, tuple)) else change(args)
 
 
-_RECORDS = {kind.__name__: kind for kind in (Count, Part, Read, Ref, Device, Step, Result, Schedule, Program)}
+def refs_in(args: Any) -> list[Ref]:
+    found: list[Any] = []
+    mapped(found.append, args)
+    return [x for x in found if isinstance(x, Ref)]
+
+
+_RECORDS = {
+    x.__name__: x for x in (Count, Part, Read, Ref, Device, Step, Result, Schedule, Attention, Program)
+}
 _DTYPES = {str(x): x for x in vars(torch).values() if isinstance(x, torch.dtype)}
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
 
@@ -44,6 +44,7 @@ class Driver:
         is_outermost: bool = True,
     ) -> None:
         self._is_outermost = is_outermost
+        self.caller: Node | None = None  # the node that runs this graph, if only one does
         self.module, self.symbols = module, Symbols(fake_mode.shape_env)
         self.symbols.spell_out_products()
         self.assumed: list[sympy.Basic] = []
@@ -69,7 +70,26 @@ class Driver:
                 if isinstance(body, GraphModule):
                     EfficientShapeProp(body).reuse()
                     driver = Driver(body, self._recordings.fake_mode, mode, self._is_guarded, False)
+                    driver.caller = node if self._is_called_once(names) else None
                     yield from (driver, *driver.bodies())
+
+    def _is_called_once(self, names: list[str]) -> bool:
+        attributes = (x for x in self.module.graph.find_nodes(op="get_attr") if x.target in names)
+        return len({user for x in attributes for user in x.users}) == 1
+
+    def changed(self, *nodes: Node) -> None:
+        """After an edit without an editor, which gave these nodes other arguments."""
+        for node in nodes:
+            self._recordings.pop(node, None)
+        vars(self).pop("flow", None)
+        self.module.recompile()
+
+    def remove_dead_code(self, for_inductor: bool = False, copies: Sequence[Node] = ()) -> None:
+        with self.editing(for_inductor) as editor:
+            editor.has_edited = True
+            for node in reversed(self.module.graph.nodes):
+                editor.settle(node)
+            editor.copies += [copy for copy in copies if copy in editor.liveness.live]
 
     @contextmanager
     def editing(self, for_inductor: bool = False) -> Iterator[Editor]:
@@ -115,11 +135,7 @@ class Driver:
             copies, editor.copies = editor.copies, []
         if findings.rewrites:
             self.flow.unpin(editor.redrawn)
-            with self.editing(for_inductor) as editor:
-                editor.has_edited = True
-                for node in reversed(self.module.graph.nodes):
-                    editor.settle(node)
-                editor.copies += [copy for copy in copies if copy in editor.liveness.live]
+            self.remove_dead_code(for_inductor, copies)
         return Findings(findings.rewrites, list(dict.fromkeys(findings.declined)))
 
     def _guard(self, site: Site) -> None:

@@ -17,6 +17,10 @@ from fxfuse.ir.findings import Findings
 from fxfuse.options import Options
 from fxfuse.passes.driver import Driver
 from fxfuse.passes.edit.tidy import tidy_views
+from fxfuse.passes.rules.attention.general.finish import finish_attention
+from fxfuse.passes.rules.attention.general.rule import attention, unstreamed_attention
+from fxfuse.passes.rules.attention.mask_rows import rows_of_masks
+from fxfuse.passes.rules.attention.outer_masks import MovedMasks
 from fxfuse.passes.rules.attention.rel_pos_rule import rel_pos
 from fxfuse.passes.rules.attention.window_rule import band_attention, window_attention
 from fxfuse.passes.rules.band.rule import band
@@ -52,10 +56,13 @@ PASSES: dict[str, Pass | GraphPass] = {
     "window_attention": Pass("window_attention", window_attention),
     "band": Pass("band", band),
     "band_attention": Pass("window_attention", band_attention),
+    "attention": Pass("attention", attention),
+    "mask_rows": GraphPass("attention", rows_of_masks),
     "outer_linear": Pass("outer_linear", outer_linear),
     "segment": Pass("segment", segment),
     "contraction": Pass("contraction", contraction),
     "stream": GraphPass("stream", stream),
+    "unstreamed_attention": Pass("attention", unstreamed_attention),
 }
 PASS_NAMES = ("shape_prop", *PASSES)
 _warned: set[str] = set()
@@ -88,6 +95,10 @@ def run_rules(
     gm: GraphModule, drivers: list[Driver], options: Options, after_pass: AfterPass | None = None
 ) -> Findings:
     findings, old = Findings(), {node for driver in drivers for node in driver.module.graph.nodes}
+    moved = MovedMasks(drivers)
+    if not options.disable >= {"attention", "window_attention"}:
+        with _contained("attention"):
+            moved.move_in()
     for name in PASS_NAMES:
         if name in PASSES and PASSES[name].kind not in options.disable:
             for driver in drivers:
@@ -95,6 +106,11 @@ def run_rules(
                     found = PASSES[name].run(driver, options)
                     findings.rewrites += found.rewrites
                     findings.declined += found.declined
+        with _contained(name):
+            if name == "attention":
+                moved.finish()
+            elif name == PASS_NAMES[-1]:
+                finish_attention(drivers, findings, old)
         if after_pass:
             after_pass(name, findings)
     for driver in drivers if findings.rewrites else ():

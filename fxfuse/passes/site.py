@@ -23,7 +23,6 @@ from fxfuse.passes.prove.facts import Facts
 from fxfuse.planner.choice import Trade
 from fxfuse.planner.cost import Cost
 from fxfuse.planner.machine import Machine, machine_for
-from fxfuse.planner.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Proposal:
     after: Cost
     op: Op | None = None  # whose line the report gives, if not the site's
     notes: tuple[str, ...] = ()
-    plans: tuple[Plan, ...] = ()  # of the contractions that it computes
+    plans: tuple[object, ...] = ()  # of the contractions or the stream that it computes
     writes: tuple[Op, ...] = ()  # writes in place that go, since `build` makes the same change
 
 

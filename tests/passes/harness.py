@@ -10,11 +10,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fxfuse.internals.compiler import compile_apart, compile_with_inductor
+from fxfuse.internals.fakes import storage_key
 from fxfuse.ir.findings import Findings
 from fxfuse.ir.program import Schedule
 from fxfuse.kernels.stream.returned import compiled_but_for_returned
 from fxfuse.options import parse_options
 from fxfuse.passes.pipeline import run_passes
+from fxfuse.passes.rules.attention.general import rule as attention_rule
 from fxfuse.passes.rules.stream import splice
 from tests.accuracy import rms_error
 
@@ -31,11 +33,12 @@ class Rewritten:
     It runs them as they are, unless `compiles` hands them to Inductor.
     """
 
-    def __init__(self, function, dynamic=None, compiles=False, streams=False, **options):
+    def __init__(self, function, dynamic=None, compiles=False, streams=False, attention=False, **options):
         self.graphs, self.findings, self._compiles = [], Findings(), compiles
         self._options, _ = parse_options({"force": True, **options})
-        if not streams:  # when forced, one would take whatever the rule under test leaves
-            self._options = dataclasses.replace(self._options, disable=self._options.disable | {"stream"})
+        # When forced, these two would take whatever the rule under test leaves.
+        general = {kind for kind, is_on in (("stream", streams), ("attention", attention)) if not is_on}
+        self._options = dataclasses.replace(self._options, disable=self._options.disable | general)
 
         def call(*args, **kwargs):
             return function(*args, **kwargs)
@@ -47,9 +50,9 @@ class Rewritten:
 
     def _backend(self, gm, example_inputs):
         # Planned for Inductor, a stream would compile its body even here.
-        with (
-            contextlib.nullcontext() if self._compiles else mock.patch.object(splice, "Schedule", _uncompiled)
-        ):
+        with contextlib.ExitStack() as patches:
+            for module in () if self._compiles else (splice, attention_rule):
+                patches.enter_context(mock.patch.object(module, "Schedule", _uncompiled))
             found = run_passes(gm, example_inputs, self._options)
         self.findings.rewrites += found.rewrites
         self.findings.declined += found.declined
@@ -65,11 +68,24 @@ class Rewritten:
     def reasons(self, kind):
         return " | ".join(declined.reason for declined in self.findings.declined if declined.kind == kind)
 
-    def largest_tensor(self):
+    def largest_tensor(self, but_inputs=False):
         """In elements, among those that the last graph makes. Its sizes must be static."""
-        nodes = [node for node in self.graphs[-1].graph.nodes if node.op != "placeholder"]
+        graphs = [x.graph for x in self.graphs[-1].modules() if isinstance(x, torch.fx.GraphModule)]
+        nodes = [node for graph in graphs for node in graph.nodes if node.op != "placeholder"]
         fakes = tensors_in([node.meta.get("example_value") for node in nodes])
-        return max(fake.untyped_storage().nbytes() // fake.element_size() for fake in fakes)
+        given = [
+            x.meta.get("example_value")
+            for x in graphs[0].nodes
+            if x.op == "placeholder" or _copies_an_input(x)
+        ]
+        skipped = {storage_key(x) for x in tensors_in(given)} if but_inputs else ()
+        return max(
+            x.untyped_storage().nbytes() // x.element_size() for x in fakes if storage_key(x) not in skipped
+        )
+
+
+def _copies_an_input(node):
+    return any(x in str(node.target) for x in ("snapshot", "clone")) and node.args[0].op == "placeholder"
 
 
 def assert_reason(rewritten, kind, reason):

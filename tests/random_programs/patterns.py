@@ -167,6 +167,63 @@ def window_attention(w):
     return w.let(f"{weights} @ {v}")
 
 
+def _bias(w, q, heads, depth):
+    kind = w.random.randrange(6)
+    if kind == 0:
+        return w.given(w.pick([data.moderate, data.hiding]), *w.pick([(heads, N, N), (2, 1, 1, N), (N, N)]))
+    if kind == 1:
+        return f"{w.given(data.moderate, heads, 7)}[:, {GAP}.clamp(-3, 3) + 3]"
+    if kind == 2:
+        return f"{w.given(data.positive, heads, 1, 1)} * -{GAP}.abs()"
+    if kind == 3:
+        return f"einsum('bhid,ijd->bhij', {q}, {w.given(data.moderate, 5, depth)}[{GAP}.clamp(-2, 2)])"
+    width = w.pick([N, 2 * N])
+    scores = w.let(f"F.pad({q} @ {w.given(data.moderate, width, depth)}.T, (1, 0))", 0.05)
+    return f"{scores}.view(2, {heads}, -1, {N})[:, :, 1:].view(2, {heads}, {N}, -1)[..., :{N}]"
+
+
+def _visible(w):
+    documents = w.let(f"{w.given(data.booleans, 2, 1, N)}.logical_not().cumsum(-1)", 0)
+    parts = [_window(w, is_closed=False), w.given(data.booleans, 2, 1, 1, N), w.given(data.booleans, N, N)]
+    parts += [
+        f"({documents}[..., None] == {documents}[..., None, :])",
+        f"({parts[0]} | (torch.arange({N}) < 1))",
+    ]
+    return w.let(" & ".join(w.random.sample(parts, w.pick([1, 1, 2]))), 0.05)
+
+
+def any_attention(w):
+    heads, depth = w.pick([1, 2]), w.size()
+    q = w.operand(2, heads, N, depth, maker=data.moderate)
+    k, v = (w.operand(2, w.pick([1, heads]), N, depth, maker=data.moderate) for _ in range(2))
+    bias, seen = (w.let(_bias(w, q, heads, depth)) if w.chance(0.6) else None), w.chance(0.8) and _visible(w)
+    fill = w.pick(["-inf", "-1e9", "-1e4", "-30", "-1e38"])
+    if w.chance(0.25):
+        mask = (
+            f"torch.where({seen}, {bias or 0.0}, {fill}).to({q}.dtype)"
+            if seen and (bias or w.chance(0.5))
+            else seen or bias
+        )
+        return w.let(
+            f"F.scaled_dot_product_attention({q}, {k}, {v}, {mask or None}, scale={w.pick([None, 's'])})"
+        )
+    scores = w.let(f"{q} @ {k}.mT * {w.pick([0.4, 's', w.given(data.positive, heads, 1, 1)])}", 0.05)
+    scores = w.let(f"({scores} / 3).tanh() * 3", 0.05) if w.chance(0.2) else scores
+    scores = w.let(f"{scores} + {bias}", 0.05) if bias else scores
+    maskings = ["{0}.masked_fill(~{1}, {2})", "{0} + torch.where({1}, 0.0, {2}).to({0}.dtype)"]
+    scores = w.let(w.pick(maskings).format(scores, seen, fill), 0.05) if seen else scores
+    if has_sink := w.chance(0.25):
+        scores = w.let(
+            f"torch.cat([{scores}, {w.given(data.moderate, heads, 1, 1)}.expand(2, -1, {N}, 1).to({scores}.dtype)], -1)",
+            0.05,
+        )
+    spellings = ["{0}.softmax(-1)"] * 3 + ["{0}.log_softmax(-1).exp()"]
+    spellings += ["(e := ({0} - {0}.amax(-1, keepdim=True)).exp()) / e.sum(-1, keepdim=True)"]
+    weights = w.let(f"({w.pick(spellings).format(scores)})" + "[..., :-1]" * has_sink, 0.05)
+    weights = w.let(w.pick(["{}", "{}", "{}.nan_to_num(0.0)", "{} * s"]).format(weights), 0.05)
+    return w.let(f"{weights} @ {v}")
+
+
 def relative_positions(w):
     h, (x, kh, kx, depth) = w.length(), (w.size() for _ in range(4))
     q, k = (w.operand(2, size, depth, maker=data.moderate) for size in (h * x, kh * kx))
@@ -237,6 +294,7 @@ PATTERNS = [
     *[reduced_away] * 3,
     *[plain] * 5,
     *[window_attention] * 3,
+    *[any_attention] * 3,
     *(differences, divided_scores, lookup, outer_product, band, band_of_weights, band_of_slices),
     *(relative_positions, segments),
 ]

@@ -17,6 +17,7 @@ PATTERN_OF = {
     "segment": "segments",
     "rel_pos": "relative_positions",
     "window_attention": "window_attention",
+    "attention": "any_attention",
     "contraction": "differences",
     "stream": "reduced_away",
 }

@@ -12,7 +12,7 @@ from fxfuse.errors import MemoryBudgetError
 from tests.accuracy import rms_error
 from tests.passes.harness import Rewritten, assert_close, free_inputs, run_once
 from tests.random_programs import data
-from tests.random_programs.patterns import PATTERNS, plain, reduced_away
+from tests.random_programs.patterns import PATTERNS, any_attention, plain, reduced_away
 from tests.random_programs.steps import STEPS
 from tests.random_programs.writer import BOUNDS, SCALARS, N, Writer
 
@@ -46,6 +46,7 @@ class Trial:
         # A small share makes its sizes symbolic, which is slow. The others compile again for each call.
         self.options = {"dynamic": dice.choices([False, None, True], [14, 5, 1])[0]}
         self.options["streams"] = self.pattern is reduced_away or seed % 4 == 3
+        self.options["attention"] = self.pattern is any_attention or seed % 3 == 2
         if seed % 8 == 0 and len({call.scalar for call in self.calls}) > 1:
             # Where sizes are symbolic too, torch guards a scalar itself.
             self.calls, self.options["dynamic"] = [replace(call, length=N) for call in self.calls], None

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxfuse.internals.symbols import size_of
+from fxfuse.kernels.stream.products import is_thin, may_use_onednn, product_by_onednn
 
 aten = torch.ops.aten
 _ZEROS = (aten.zeros.default, aten.new_zeros.default, aten.zeros_like.default)
@@ -50,7 +51,9 @@ def _add_product(total: Tensor, x: Tensor, y: Tensor) -> None:
         total.add_((x @ y).view(total.shape))
         return
     total, add = total.view(shape), torch.addmm if x.ndim == 2 else torch.baddbmm
-    if x.dtype == total.dtype:
+    if x.ndim == 2 and may_use_onednn(x.device) and is_thin(x, y):
+        total.add_(product_by_onednn(x, y))
+    elif x.dtype == total.dtype:
         add(total, x, y, out=total)
     elif total.is_cuda and total.dtype == torch.float32 and not torch.version.hip:
         add(total, x, y, out_dtype=total.dtype, out=total)

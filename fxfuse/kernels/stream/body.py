@@ -29,6 +29,12 @@ class Operand(NamedTuple):
     device: torch.device
 
 
+def passed_as(operand: Operand, program: Program) -> torch.dtype:
+    """On a CPU, Inductor's code loads bytes many times faster than booleans."""
+    is_mask = operand.dtype == torch.bool and operand.device.type == "cpu" and program.schedule.compiles
+    return torch.uint8 if is_mask else operand.dtype
+
+
 @dataclass(frozen=True)
 class Task:
     """All that decides a body's code.
@@ -78,9 +84,9 @@ def body_for(task: Task, sizes: Sequence[int]) -> Body:
 def _made(task: Task, example: Sequence[int]) -> Body:
     tracing, axes = Tracing(example, task.fixed_sizes), task.program.axes
     fakes = []
-    for place, order, dtype, device in task.operands:
-        shape = shape_of(place, tracing.sizes, of_block=True)
-        fakes.append(tracing.tensor([shape[dim] for dim in order], dtype, device))
+    for operand in task.operands:
+        shape, dtype = shape_of(operand.place, tracing.sizes, of_block=True), passed_as(operand, task.program)
+        fakes.append(tracing.tensor([shape[dim] for dim in operand.order], dtype, operand.device))
     graph = tracing.traced(
         lambda sizes, operands: list(_outputs(task, sizes, operands)), fakes, respellings(task.compiles)
     )
@@ -100,6 +106,7 @@ def _made(task: Task, example: Sequence[int]) -> Body:
 def _outputs(task: Task, sizes: Sequence[Any], operands: Sequence[Tensor]) -> Iterator[Tensor | None]:
     program = task.program
     given = [x.permute([*map(own.order.index, range(x.ndim))]) for x, own in zip(operands, task.operands)]
+    given = [x if x.dtype == own.dtype else x.float() > 0 for x, own in zip(given, task.operands)]
     reads, rest = given[: len(program.reads)], iter(given[len(program.reads) :])
     for number in task.trained:
         reads[number] = reads[number].detach().requires_grad_()

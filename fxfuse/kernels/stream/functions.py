@@ -11,6 +11,8 @@ from torch import Tensor
 
 from fxfuse.internals.aten import call_again, pure_operator
 from fxfuse.kernels.dtypes import wide_dtype
+from fxfuse.kernels.pointwise import pointwise
+from fxfuse.kernels.stream.attention.steps import STEPS
 
 _LOW_BITS, _MOST_INT32 = 2**32 - 1, 2**31 - 1
 _MIXERS = 0x21F0AAAD, 0x735A2D97  # from Chris Wellons's hash prospector. Each product fits an int64.
@@ -124,6 +126,8 @@ def _write(whole: Tensor, part: Tensor, view: str, args: Mapping[str, Any], slot
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **STEPS,
+    "pointwise": pointwise,
     "cast": lambda x, dtype, device: x.to(device, dtype),
     "reshape": lambda x, shape: x.reshape(shape),
     "expand": lambda x, shape: x.expand(shape),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,13 +14,14 @@ from fxfuse.ir.program import Place, Program, Result, axes_of, shape_of
 from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.kernels.memory import keep_freed_blocks, with_huge_pages
 from fxfuse.kernels.stream.addends import Addend
-from fxfuse.kernels.stream.body import Body, Operand, Task, body_for
+from fxfuse.kernels.stream.attention.reach import blocks_in_reach
+from fxfuse.kernels.stream.body import Body, Operand, Task, body_for, passed_as
 from fxfuse.kernels.stream.combiners import COMBINERS
 from fxfuse.kernels.stream.design import steps_for
-from fxfuse.kernels.stream.places import Placed
+from fxfuse.kernels.stream.places import Box, Placed, length_of
 from fxfuse.kernels.stream.products import may_use_onednn
 from fxfuse.kernels.stream.respellings import is_narrow
-from fxfuse.planner.blocks import Box, spans
+from fxfuse.planner.blocks import spans
 
 _ROWS_PER_THREAD, _MANY_ROWS = 4, 128
 
@@ -43,7 +44,7 @@ def gradient_dtype(program: Program, number: int, given: Tensor) -> torch.dtype:
 def _is_shared(program: Program, number: int) -> bool:
     """Whether several blocks, or several reads, reach one element of the input."""
     places = [read.place for read in program.reads if read.input == number]
-    return len(places) != 1 or len(axes_of(places[0])) < program.axes
+    return len(places) != 1 or len(axes_of(places[0])) < program.axes or bool(program.attention)
 
 
 def forward(
@@ -80,7 +81,7 @@ def backward(
     loop, remaining = _Loop(program, inputs, sizes), iter(seeds)
     for result in (program.results[number] for number in seeded):
         for seed in itertools.islice(remaining, result.saved_parts + 1):
-            loop.sources.append(_Source(seed, result.place, sizes, program.schedule.compiles))
+            loop.sources.append(_Source(seed, result.place, sizes, program))
     gradients = loop.run(False, seeded, trained)
     return [x.to(inputs[number].dtype) for x, number in zip(gradients, trained)]
 
@@ -88,17 +89,21 @@ def backward(
 class _Source:
     """Hands a body the blocks of one tensor, in the order in which they lie in memory."""
 
-    def __init__(self, tensor: Tensor, place: Place, sizes: Sequence[int], compiles: bool) -> None:
+    def __init__(self, tensor: Tensor, place: Place, sizes: Sequence[int], program: Program) -> None:
         order = tuple(sorted(range(tensor.ndim), key=lambda dim: -(tensor.stride()[dim] or 2**62)))
-        if compiles and order and is_narrow(tensor, order[-1]):
+        if program.attention:  # its matmuls would copy any other order again
+            order = tuple(range(tensor.ndim))
+        elif program.schedule.compiles and order and is_narrow(tensor, order[-1]):
             order = order[-1], *order[:-1]
         tensor = tensor.detach().resolve_conj().resolve_neg()
         self.operand = Operand(place, order, tensor.dtype, tensor.device)
+        tensor = tensor.view(passed_as(self.operand, program)) if tensor.dtype == torch.bool else tensor
         self._placed = Placed(tensor.permute(order), tuple(place[dim] for dim in order), sizes)
-        self._spans: list[slice] | None = None
+        self._spans: list[slice | Tensor] | None = None
 
     def block(self, box: Box, sizes: Sequence[int]) -> Tensor:
-        if (own := [box[axis] for axis in self._placed.axes]) != self._spans:
+        own = None if self._placed.listed(box) else [box[axis] for axis in self._placed.axes]
+        if own is None or own != self._spans:
             self._spans, self._block = own, self._placed.block(box, sizes).contiguous()
         return self._block
 
@@ -113,15 +118,19 @@ class _Total:
         self, box: Box, sizes: Sequence[int], outputs: Iterator[list[Addend]], made: Iterator[Tensor]
     ) -> None:
         view, shape = self._placed.view(box), shape_of(self._placed.place, sizes, of_block=True)
+        listed = self._placed.listed(box)
         for addend in next(outputs):
             if not self.summed[0]:
                 view.copy_(next(made).reshape(view.shape))
-            elif view.ndim == len(shape):
+            elif view.ndim == len(shape) and not listed:
                 addend.add_to(view, made)
-            else:  # the factors of a dim lie apart
+            else:  # its parts lie apart
                 share = view.new_zeros(shape)
                 addend.add_to(share, made)
-                view.add_(share.view(view.shape))
+                if listed:
+                    view.index_add_(*listed, share)
+                else:
+                    view.add_(share.view(view.shape))
 
 
 class _Merged:
@@ -148,10 +157,7 @@ class _Merged:
 class _Loop:
     def __init__(self, program: Program, inputs: Sequence[Tensor], sizes: Sequence[int]) -> None:
         self._program, self._inputs, self._sizes, self.device = program, inputs, sizes, device_of(inputs)
-        self.sources = [
-            _Source(inputs[read.input], read.place, sizes, program.schedule.compiles)
-            for read in program.reads
-        ]
+        self.sources = [_Source(inputs[read.input], read.place, sizes, program) for read in program.reads]
         self.targets: list[_Total | _Merged] = []
 
     def run(self, is_forward: bool, seeded: Sequence[int], trained: Sequence[int]) -> list[Tensor]:
@@ -163,9 +169,7 @@ class _Loop:
             self.targets.append(
                 _Total(gradients[read.input], read.place, sizes, _is_shared(program, read.input))
             )
-        steps = steps_for(program.schedule, sizes)
-        cuts = [spans(size, step) or [slice(0, 0)] for size, step in zip(sizes, steps)]
-        is_fixed = [len(sizes) == len(steps) and self._is_worth_fixing(*x) for x in zip(sizes, steps)]
+        boxes, is_fixed = self._boxes()
         if self.device.type == "cpu":
             keep_freed_blocks()
         task = Task(
@@ -187,14 +191,24 @@ class _Loop:
         )
         bodies: dict[tuple[int, ...], Body] = {}
         invariants: dict[int, Sequence[Tensor]] = {}
-        for box in itertools.product(*cuts):
-            own = (*(span.stop - span.start for span in box), *sizes[len(box) :])
+        for box in boxes:
+            own = (*map(length_of, box), *sizes[len(box) :])
             if own not in bodies:
                 flags = itertools.chain(is_fixed, itertools.repeat(False))
                 fixed = tuple(size if flag or size < 2 else None for size, flag in zip(own, flags))
                 bodies[own] = body_for(dataclasses.replace(task, fixed_sizes=fixed), own)
             self._run_block(bodies[own], box, own, invariants)
         return list(gradients.values())
+
+    def _boxes(self) -> tuple[Iterable[Box], list[bool]]:
+        """Also, for the first axes, whether the body is made for one length alone."""
+        program, sizes = self._program, self._sizes
+        if program.attention:
+            return blocks_in_reach(program, self._inputs, sizes), []
+        steps = steps_for(program.schedule, sizes)
+        cuts = [spans(size, step) or [slice(0, 0)] for size, step in zip(sizes, steps)]
+        is_fixed = [len(sizes) == len(steps) and self._is_worth_fixing(*x) for x in zip(sizes, steps)]
+        return itertools.product(*cuts), is_fixed
 
     def _is_worth_fixing(self, size: int, step: int) -> bool:
         """A fixed length makes slightly better code, but only if no other length will come.

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from fxfuse.internals.onednn import has_onednn, onednn_product
+from fxfuse.internals.onednn import has_onednn
 from fxfuse.internals.tracing import size_hint
-from fxfuse.kernels.matmul import LEAST_ONEDNN_FLOPS
+from fxfuse.kernels.matmul import LEAST_ONEDNN_FLOPS, onednn_matmul
 from fxfuse.kernels.registry import custom_op
 from fxfuse.planner.machine import prefers_onednn
 
@@ -22,7 +22,7 @@ _MOST_FEW_ROWS, _LEAST_LARGE_WEIGHT = 256, 2**22
 @custom_op("stream_product")
 def _product(x: Tensor, y: Tensor) -> Tensor:
     """Inductor itself gives oneDNN only weights that are constants."""
-    return onednn_product(x.contiguous(), y.mT if y.is_contiguous() else y.mT.contiguous())
+    return product_by_onednn(x, y).contiguous()
 
 
 _product.register_fake(lambda x, y: x.new_empty(x.shape[0], y.shape[1]))
@@ -65,11 +65,24 @@ def may_use_onednn(device: torch.device) -> bool:
     return device.type == "cpu" and is_allowed and has_onednn()
 
 
+def is_thin(x: Tensor, y: Tensor) -> bool:
+    """Whether their product is small beside one of them, as a key's gradient is beside the weights."""
+    rows, depth, columns = (size_hint(size) or 0 for size in (*x.shape, y.shape[1]))
+    is_large = 2 * rows * depth * columns >= LEAST_ONEDNN_FLOPS
+    return is_large and 2 * min(rows, columns) <= depth and x.dtype == torch.float32 and prefers_onednn()
+
+
+def product_by_onednn(x: Tensor, y: Tensor) -> Tensor:
+    """It copies a left operand that is not contiguous, so a large one goes on the right, transposed."""
+    is_flipped = x.numel() > y.numel() and not x.is_contiguous()
+    return onednn_matmul(y.mT, x.mT).mT if is_flipped else onednn_matmul(x, y)
+
+
 def use_onednn(body: GraphModule) -> None:
     """For the products of a linear layer and of its input's gradient, whose operands it takes as they lie."""
     for node in body.graph.find_nodes(op="call_function", target=aten.mm.default):
         x, weight = list[Any](node.args)
-        if _suits(x.meta["val"], weight.meta["val"]):
+        if _suits(x.meta["val"], weight.meta["val"]) or is_thin(x.meta["val"], weight.meta["val"]):
             node.target = torch.ops.fxfuse.stream_product.default
     body.recompile()
 

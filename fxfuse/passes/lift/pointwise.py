@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fxfuse.internals.aten import call_again, is_pure_pointwise, out_of_place
@@ -17,6 +14,7 @@ from fxfuse.ir.conditions import is_zero
 from fxfuse.ir.index import Index
 from fxfuse.ir.terms import Choice, Number, Pointwise, Position, Term
 from fxfuse.ir.values import Op, Value
+from fxfuse.kernels.pointwise import pointwise, widened
 from fxfuse.passes.lift.request import Request, lifts
 
 CASTS = ("to", "_to_copy", "type_as")
@@ -44,23 +42,6 @@ _UNTAGGED = frozenset((
         "i0", "log1p", "logit", "ndtr", "psi", "round", "sinc", "xlogy",
     )),
 ))  # fmt: skip
-# For the terms whose name is not that of a function of torch's which takes both tensors and numbers.
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "cast": lambda x: x,
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": lambda *factors: functools.reduce(operator.mul, factors),
-    "div": operator.truediv,
-    "maximum": lambda x, y: x.clamp(min=y),
-    "minimum": lambda x, y: x.clamp(max=y),
-    "trunc_divide": functools.partial(torch.div, rounding_mode="trunc"),
-    "and": torch.bitwise_and,
-    "or": torch.bitwise_or,
-    "xor": torch.bitwise_xor,
-    "not": torch.bitwise_not,
-    "prelu": lambda x, slope: torch.where(x > 0, x, x * slope),
-    "where": lambda picks, x, y: torch.where(picks.bool(), x, y),
-}
 
 
 def is_pointwise(op: Op) -> bool:
@@ -69,21 +50,12 @@ def is_pointwise(op: Op) -> bool:
 
 def evaluated(term: Pointwise, operands: Sequence[Any]) -> Tensor:
     """The term's function of these tensors and numbers, which take the places of its operands."""
-
-    def widened(x: Any) -> Any:
-        """As autocast may have. An integer keeps its meaning to an op such as `ldexp`."""
-        if not (isinstance(x, Tensor) and x.ndim and term.dtype.is_floating_point):
-            return x
-        dtype = x.dtype if term.op and not x.is_floating_point() else torch.promote_types(x.dtype, term.dtype)
-        return x if x.dtype == dtype else x.to(dtype)
-
-    operands = list(map(widened, operands))
     if term.op is None:
-        result = (_FUNCTIONS.get(term.name) or getattr(torch, term.name))(*operands)
-    else:
-        tensors = dict(zip(term.op.tensor_names, operands, strict=True))
-        result = call_again(out_of_place(term.op.target), term.op.args | tensors)
-    return result if result.dtype == term.dtype else result.to(term.dtype)
+        return pointwise(term.name, operands, term.dtype)
+    # An integer keeps its meaning to an op such as `ldexp`.
+    given = (widened(x, term.dtype, keeps_integers=True) for x in operands)
+    tensors = dict(zip(term.op.tensor_names, given, strict=True))
+    return pointwise("cast", [call_again(out_of_place(term.op.target), term.op.args | tensors)], term.dtype)
 
 
 def any_pointwise(request: Request) -> Term | None:

@@ -43,6 +43,12 @@ def _reshape(request: Request) -> Term | None:
     return None if index is None else request.at(source, index)
 
 
+@lifts("detach")
+def _detach(request: Request) -> Term | None:
+    """With gradients off it stops none."""
+    return None if request.op.mode.grad else request.broadcast(request.source)
+
+
 def reshaped(index: Sequence[Index], shape: Sequence[Size], old: Sequence[Size]) -> list[Index] | None:
     """The index in a tensor of shape `old` with the same elements in the same order."""
     new_dims = [dim for dim, size in enumerate(shape) if size != 1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +13,7 @@ from fxfuse.ir.index import Index, axes_in, radix_axes
 from fxfuse.ir.sizes import product, quotient
 from fxfuse.ir.terms import AlongAxis, Choice, Element, Number, Pointwise, Reduce, Term, is_sum
 from fxfuse.ir.values import Op, Value
-from fxfuse.passes.algebra.product import Product, product_of
+from fxfuse.passes.algebra.product import product_of
 from fxfuse.passes.algebra.sources import holds, source_of_value
 from fxfuse.passes.lift.masks import Masks
 from fxfuse.passes.lift.origins import MOVES, producer
@@ -20,13 +21,12 @@ from fxfuse.passes.lift.pointwise import CASTS
 from fxfuse.passes.lift.products import MATMULS
 from fxfuse.passes.lift.reductions import SOFTMAXES
 from fxfuse.passes.lift.request import Request, replaced
-from fxfuse.passes.rules.attention.logits import Addend, Level, LogitReader, Logits, before_shift
+from fxfuse.passes.rules.attention.logits import HIDDEN, Addend, LogitReader, Logits, before_shift
 from fxfuse.passes.site import Site
 
 SDPA = "scaled_dot_product_attention"
 _DROPOUT, _NAN_TO_NUM = "dropout", "nan_to_num"  # an idle dropout is no op at all
 _ON_WEIGHTS = (_DROPOUT, _NAN_TO_NUM, "masked_fill", "where")
-HIDDEN = Logits(cases={Level(-torch.inf, True): TRUE})
 
 
 @dataclass(frozen=True)
@@ -131,9 +131,21 @@ def _unless_zero(site: Site, choice: Choice) -> tuple[Term | None, Condition]:
     return None, FALSE
 
 
-def _sdpa(site: Site, op: Op) -> Attention | None:
+class SdpaOperands(NamedTuple):
+    root: Element
+    row: tuple[Index, ...]
+    key: Index
+    depth: Index
+    q: Element
+    k: Element
+    v: Element
+    mask: Element | None
+    scale: Any
+
+
+def sdpa_operands(site: Site, op: Op) -> SdpaOperands | None:
     q, k, v, mask = (op[name] for name in ("query", "key", "value", "attn_mask"))
-    if mask is None or any(0 in x.shape for x in op.reads) or k.shape[-2] == 1:
+    if any(0 in x.shape for x in op.reads) or k.shape[-2] == 1:
         return None
     root = site.root()
     *batch, query, column = root.index
@@ -147,14 +159,25 @@ def _sdpa(site: Site, op: Op) -> Attention | None:
         return group and request.broadcast(value, [*batch[:-1], batch[-1].divmod(group)[0], key, last])
 
     keys, values = keyed(k, depth), keyed(v, column)
-    scale = Product() if op["scale"] is None else product_of(Number(op["scale"]))
-    if keys is None or values is None or scale is None or not scale.is_usable:
+    if keys is None or values is None:
         return None
-    if op["scale"] is None:
-        scale = Product(scale=site.facts.pin(q.shape[-1]) ** -0.5)
-    dot = Pointwise("mul", (request.broadcast(q, [*batch, query, depth]), keys), root.dtype)
+    scale = site.facts.pin(q.shape[-1]) ** -0.5 if op["scale"] is None else op["scale"]
+    queries, pairs = (
+        request.broadcast(q, [*batch, query, depth]),
+        mask and request.broadcast(mask, [*batch, query, key]),
+    )
+    return SdpaOperands(root, (*batch, query), key, depth, queries, keys, values, pairs, scale)
+
+
+def _sdpa(site: Site, op: Op) -> Attention | None:
+    found = sdpa_operands(site, op) if op["attn_mask"] else None
+    scale = found and product_of(Number(found.scale))
+    if not (found and found.mask and scale and scale.is_usable):
+        return None
+    root, row, key, depth, q, k, values, _, _ = found
+    dot = Pointwise("mul", (q, k), root.dtype)
     scores = Logits((Addend(Reduce((depth,), dot, root.dtype, is_matmul=True), scale),))
-    reader, element = LogitReader(site, key), request.broadcast(mask, [*batch, query, key])
+    reader, element, mask, query = LogitReader(site, key), found.mask, found.mask.value, row[-1]
     logits: Logits | None
     if mask.dtype == torch.bool:
         logits = scores.filled(negation(reader.masks.condition(element)), HIDDEN)
@@ -165,4 +188,4 @@ def _sdpa(site: Site, op: Op) -> Attention | None:
     if op["is_causal"]:
         logits = logits.filled(not_negative(key - query - 1), HIDDEN)
     drops = expression_of(op["dropout_p"]) != 0
-    return Attention(root, op, (*batch, query), key, logits, values, drops=drops)
+    return Attention(root, op, row, key, logits, values, drops=drops)

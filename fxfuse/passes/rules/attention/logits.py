@@ -90,6 +90,9 @@ class Logits:
         return replace(self, cases=chosen(fills, replacing, self.cases))
 
 
+HIDDEN = Logits(cases={Level(-math.inf, True): TRUE})
+
+
 class LogitReader:
     """`key` is the position along the softmax. An element that lacks one of its axes is not opened."""
 
@@ -110,6 +113,12 @@ class LogitReader:
         if not (found and op) or self._is_one_bias(found):
             return Logits((Addend(element),))
         return replace(found, ops=(*found.ops, op))
+
+    def read_mask(self, mask: Element) -> Logits:
+        """As SDPA takes it: booleans say which keys are visible, and numbers are added."""
+        if mask.dtype != torch.bool:
+            return self.read(mask)
+        return Logits().filled(negation(self.masks.condition(mask)), HIDDEN)
 
     def _is_one_bias(self, found: Logits) -> bool:
         """A sum such as `time[:, None] - time` stays whole, since scaling its terms apart would cancel.

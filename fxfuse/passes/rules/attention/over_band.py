@@ -17,8 +17,8 @@ from fxfuse.ir.values import Op
 from fxfuse.passes.lift.band_scores import BAND_SCORES, offsets_of
 from fxfuse.passes.lift.masks import merged
 from fxfuse.passes.prove.prover import never
-from fxfuse.passes.rules.attention.endings import HIDDEN, Attention, back_to_softmax
-from fxfuse.passes.rules.attention.logits import UNMASKED
+from fxfuse.passes.rules.attention.endings import Attention, back_to_softmax
+from fxfuse.passes.rules.attention.logits import HIDDEN, UNMASKED
 from fxfuse.passes.rules.attention.scores import Scores, scores_and_biases
 from fxfuse.passes.rules.attention.window import hides
 from fxfuse.passes.site import Site

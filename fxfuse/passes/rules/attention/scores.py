@@ -52,7 +52,7 @@ def _scores(site: Site, key: Index, addend: Addend) -> Scores | None:
     core = addend.core
     if isinstance(core, Element):
         return _capped(site, key, core, addend.scale)
-    found = _product(site, core)
+    found = product_behind(site, core)
     if found is None or len(found.factors) != 2 or found.divisors or core.dtype not in DTYPES:
         return None
     for q, k in (found.factors, found.factors[::-1]):
@@ -62,7 +62,7 @@ def _scores(site: Site, key: Index, addend: Addend) -> Scores | None:
     return None
 
 
-def _product(site: Site, total: Reduce) -> Product | None:
+def product_behind(site: Site, total: Reduce) -> Product | None:
     if not isinstance(total.body, Element):
         return product_of(total)
     body = Expander(site).step(total.body)

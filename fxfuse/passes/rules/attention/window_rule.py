@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from fxfuse.ir.conditions import Flag, axes_of, leaves_of
 from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import axes_in
 from fxfuse.ir.terms import Element
@@ -47,14 +46,12 @@ def window_attention(site: Site) -> Proposal | None:
         return None
     scores, biases = found
     if not has_positions(attention):
-        if _has_unknown_mask(attention, biases):
-            raise Decline(
-                "the mask is not computed from positions in this graph, so it may be no band", attention.op
-            )
         return None
     if reader := reader_of_scores(site, attention, scores):
         raise Decline(f"{describe(reader)} also reads the scores, so they would still be built", attention.op)
     obstacle = _obstacle(attention, scores, biases, reader_of_weights(site, attention))
+    if (attention.drops or biases) and obstacle and _is_left_to_attention(site, attention):
+        return None
     operands, window = _proved(site, attention, scores if obstacle else with_scalings(site, scores))
     if obstacle:
         return with_band_ops(site, attention, operands, window, biases, obstacle)
@@ -90,18 +87,13 @@ def _has_escaped(attention: Attention) -> bool:
     return any(isinstance(core, Element) and core.value.escapes and core.value.op for core in cores)
 
 
-def _has_unknown_mask(attention: Attention, biases: list[Bias]) -> bool:
-    """Whether a tensor's values mask single pairs of a query and a key."""
-    pair = {*attention.key.axes, *(attention.row[-1].axes if attention.row else ())}
-    leaves = (leaf for when in attention.logits.cases.values() for leaf in leaves_of(when))
-    given = [set(bias.element.axes) for bias in biases if _is_given(bias)]
-    flags = [axes_of(leaf) for leaf in leaves if isinstance(leaf, Flag)]
-    return len(pair) > len(attention.key.axes) and any(pair <= axes for axes in (*given, *flags))
-
-
-def _is_given(bias: Bias) -> bool:
-    value = bias.element.value
-    return value.storage.values[0].op is None and not value.fake.requires_grad
+def _is_left_to_attention(site: Site, attention: Attention) -> bool:
+    """That rule builds neither the weights for a dropout nor a bias, as the band ops must."""
+    return (
+        "attention" not in site.options.disable
+        and attention.values is not None
+        and not reader_of_weights(site, attention)
+    )
 
 
 def _obstacle(attention: Attention, scores: Scores, biases: list[Bias], reader: Op | None) -> str | None:

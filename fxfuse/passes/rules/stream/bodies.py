@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from fxfuse.ir.cuts import WHOLE, Window
 from fxfuse.ir.sizes import Size
 from fxfuse.passes.rules.stream.graph import Graph
 from fxfuse.passes.rules.stream.reductions import is_reduced, labels_as_inputs, whole_operands
 from fxfuse.passes.rules.stream.signatures import Form
 from fxfuse.passes.rules.stream.versions import Version
-from fxfuse.passes.rules.stream.windows import WHOLE, Straddles, Window, are_apart, operand_windows
+from fxfuse.passes.rules.stream.windows import Straddles, are_apart, operand_windows
 
 _MOST_PIECES = 600
 

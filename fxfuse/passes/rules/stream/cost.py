@@ -9,6 +9,7 @@ from functools import cached_property
 
 import torch
 
+from fxfuse.ir.cuts import WHOLE
 from fxfuse.kernels.stream.design import halved_step
 from fxfuse.passes.rules.stream.bodies import Body, Piece
 from fxfuse.passes.rules.stream.graph import Graph
@@ -16,7 +17,6 @@ from fxfuse.passes.rules.stream.reductions import is_reduced
 from fxfuse.passes.rules.stream.regions import Region, leaves
 from fxfuse.passes.rules.stream.results import combiner_of, least_steps
 from fxfuse.passes.rules.stream.versions import Version
-from fxfuse.passes.rules.stream.windows import WHOLE
 from fxfuse.planner.blocks import block_bytes, count_of, longest_step, step_bytes
 from fxfuse.planner.cost import Cost, loop_cost, matmul_cost
 from fxfuse.planner.machine import Machine

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fxfuse.internals.symbols import size_of
+from fxfuse.ir.cuts import Window
 from fxfuse.ir.program import Count, Place, Ref
 from fxfuse.ir.sizes import Size, product
 from fxfuse.ir.values import Op
@@ -22,7 +23,6 @@ from fxfuse.passes.rules.stream.bodies import Piece
 from fxfuse.passes.rules.stream.reductions import PRODUCTS, SCATTER_ADDS, is_reduced, norm_order
 from fxfuse.passes.rules.stream.results import combiner_of
 from fxfuse.passes.rules.stream.steps import Steps
-from fxfuse.passes.rules.stream.windows import Window
 
 Parts = Sequence[Sequence[Tensor]]  # of each result of the program
 Finish = Callable[[Emitter, Parts], Tensor]  # its elements, in any shape and dtype

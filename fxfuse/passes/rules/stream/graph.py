@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import functools
 
-from fxfuse.internals.compiler import draws_eagers_numbers
-from fxfuse.internals.symbols import expression_of
 from fxfuse.ir.sizes import product
 from fxfuse.passes.algebra.as_written import is_loop
+from fxfuse.passes.edit.dropout import can_be_drawn_apart, draws_as_eager
 from fxfuse.passes.prove.facts import DependsOnData, Facts
 from fxfuse.passes.rules.stream.signatures import Signature, signature_of
 from fxfuse.passes.rules.stream.versions import Version, Versions
@@ -20,7 +19,7 @@ class Graph:
         self.versions = Versions(self.flow).all
         self.positions = {node: position for position, node in enumerate(self.flow.times)}
         self.for_inductor = sweep.editor.for_inductor
-        self.has_eagers_numbers = not self.for_inductor or draws_eagers_numbers()
+        self.has_eagers_numbers = draws_as_eager(sweep.editor)
         self.facts: dict[Version, Facts] = {}  # what each signature assumes
         self.example = Facts(sweep.symbols).example
         self.taken: set[Version] = set()  # a stream makes them already
@@ -87,18 +86,8 @@ class Graph:
         return version.op is not None and is_loop(self.site_of(version), version.op)
 
     def _signature(self, version: Version) -> Signature | None:
-        if (
-            version.op
-            and version.op.name == "dropout"
-            and not version.part
-            and not self._can_drop_out(version)
-        ):
+        op, sweep = version.op, self.sweep
+        is_dropout = op is not None and op.name == "dropout" and not version.part
+        if op and is_dropout and not can_be_drawn_apart(sweep.editor, sweep.symbols, op["p"], op.first.fake):
             return None
-        return signature_of(version, self.facts.setdefault(version, Facts(self.sweep.symbols)))
-
-    def _can_drop_out(self, version: Version) -> bool:
-        """Eager's own mask can be drawn apart from its tensor only on a CPU."""
-        assert version.op is not None
-        p, fake = self.sweep.symbols.example(expression_of(version.op["p"])), version.op.first.fake
-        is_drawable = not self.has_eagers_numbers or (fake.is_cpu and fake.is_contiguous())
-        return p is not None and 0 < p < 1 and fake.ndim > 0 and is_drawable
+        return signature_of(version, self.facts.setdefault(version, Facts(sweep.symbols)))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
+from fxfuse.ir.cuts import Cut
 from fxfuse.ir.sizes import quotient, tidy
 from fxfuse.passes.rules.stream.bodies import Body
 from fxfuse.passes.rules.stream.cost import Blocking, StreamCost
@@ -18,7 +19,6 @@ from fxfuse.passes.rules.stream.reductions import can_cut_a_factor, is_reduced, 
 from fxfuse.passes.rules.stream.regions import Region, is_large, leaves, sources_of
 from fxfuse.passes.rules.stream.results import combiner_of
 from fxfuse.passes.rules.stream.versions import Version
-from fxfuse.passes.rules.stream.windows import Cut
 from fxfuse.planner.machine import Machine
 
 _MOST_ROUNDS, _MOST_CUTS, _MOST_AXES = 8, 12, 3

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from fxfuse.ir.cuts import Window
 from fxfuse.ir.values import Op
 from fxfuse.passes.lift.batched import ELEMENTWISE_LOSSES
 from fxfuse.passes.lift.products import MATMULS
 from fxfuse.passes.lift.reductions import CLASS_LOSSES
 from fxfuse.passes.rules.stream.signatures import Signature
 from fxfuse.passes.rules.stream.versions import Version
-from fxfuse.passes.rules.stream.windows import Window
 
 SCATTER_ADDS = ("index_add", "scatter_add", "scatter_reduce", "index_put")
 ORDERED = (

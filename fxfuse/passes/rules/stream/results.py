@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from fxfuse.internals.symbols import size_of
+from fxfuse.ir.cuts import Window
 from fxfuse.passes.rules.stream.bodies import Body
 from fxfuse.passes.rules.stream.graph import Graph
 from fxfuse.passes.rules.stream.reductions import class_label, is_reduced
 from fxfuse.passes.rules.stream.versions import Version
-from fxfuse.passes.rules.stream.windows import Window
 
 
 def combiner_of(graph: Graph, version: Version, window: Window) -> str:

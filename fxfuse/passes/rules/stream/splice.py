@@ -17,8 +17,10 @@ from fxfuse.internals.fakes import tensors_in
 from fxfuse.ir.program import Count, Program, Schedule, mapped
 from fxfuse.ir.values import Op, Value
 from fxfuse.kernels.stream.returned import with_gradient
+from fxfuse.passes.edit.dropout import drawn
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.tracer import Tracer
+from fxfuse.passes.edit.writer import Writer, multiplied
 from fxfuse.passes.lift.reader import whole
 from fxfuse.passes.lift.reductions import CLASS_LOSSES
 from fxfuse.passes.lift.views import EXPANDS, RESHAPES
@@ -31,7 +33,6 @@ from fxfuse.passes.rules.stream.plans import Stream
 from fxfuse.passes.rules.stream.results import least_steps
 from fxfuse.passes.rules.stream.steps import Steps
 from fxfuse.passes.rules.stream.versions import Version
-from fxfuse.passes.rules.stream.writer import Writer, multiplied
 
 
 class _Written(NamedTuple):
@@ -55,14 +56,14 @@ class Splicer:
         endings = [_written(steps, Piece(*result)) for result in body.results.items()]
         if not any(isinstance(x, Version) and x.value.fake.device == device for x in writer.inputs):
             writer.inputs["device"] = lambda _: torch.empty(0, device=device)
-        drawn = {op: self._draw(op, writer) for op in writer.inputs if isinstance(op, Op)}
+        draws = {op: self._draw(op, writer) for op in writer.inputs if isinstance(op, Op)}
         # The values of a `max` whose indices alone are used get no gradient.
         inexact = (x for x in endings if x.result.value.is_inexact and x.result not in body.returned_apart)
         program = writer.program(self._schedule(stream, steps))
         program, trained = self._with_gradients(program, writer, {n for x in inexact for n in x.numbers})
         is_early, text = stream.makes_gradients_early and program.scalar_loss() is not None, program.to_text()
         with self._editor.emitting(stream.node, device) as (emit, tracer):
-            steps.drawn |= {op: tracer.bind(*numbers) for op, numbers in drawn.items()}
+            steps.drawn |= {op: tracer.bind(*numbers) for op, numbers in draws.items()}
             inputs = [given(emit) for given in writer.inputs.values()]
             sizes = list(map(emit.size, writer.sizes))
             made = iter(torch.ops.fxfuse.stream(inputs, sizes, text, trained if is_early else []))
@@ -108,14 +109,8 @@ class Splicer:
         if op in self._drawn:
             return self._drawn[op]
         with self._editor.emitting(op.node, writer.device) as (emit, tracer):
-            if self._graph.has_eagers_numbers:
-                mask = torch.empty(
-                    [emit.size(x) for x in op.first.shape], dtype=torch.bool, device=writer.device
-                )
-                drawn = mask.bernoulli_(1 - writer.number(op["p"]))
-            else:
-                drawn = torch.randint(2**31 - 1, (2,), device=writer.device)
-        self._drawn[op] = drawn, tracer.node_of(drawn)
+            numbers = drawn(self._editor, emit, op.first.shape, writer.number(op["p"]), writer.device)
+        self._drawn[op] = numbers, tracer.node_of(numbers)
         self._editor.redrawn.add(op.node)
         return self._drawn[op]
 

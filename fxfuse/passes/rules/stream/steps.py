@@ -11,15 +11,16 @@ from torch import Tensor
 
 from fxfuse.internals.aten import gives_several, name_of_operator, out_of_place
 from fxfuse.internals.symbols import size_of
+from fxfuse.ir.cuts import WHOLE
 from fxfuse.ir.program import Count, Ref, mapped
 from fxfuse.ir.values import Op, Value
 from fxfuse.passes.edit.emitter import Emitter
+from fxfuse.passes.edit.writer import Writer
 from fxfuse.passes.flow.recording import read_arguments
 from fxfuse.passes.rules.stream.bodies import Body, Piece
 from fxfuse.passes.rules.stream.signatures import BY_POSITION, Form, Signature
 from fxfuse.passes.rules.stream.versions import Version
-from fxfuse.passes.rules.stream.windows import WHOLE, spread_windows
-from fxfuse.passes.rules.stream.writer import Writer
+from fxfuse.passes.rules.stream.windows import spread_windows
 
 _MOST_FOR_DIRECT_DISTANCES = 25  # `cdist` takes a matmul for more points than this
 _ALWAYS_BY_MATMUL, _NEVER_BY_MATMUL = 1, 2

@@ -11,11 +11,24 @@ import torch
 from torch import Tensor
 
 from fxfuse.internals.symbols import SYMBOLIC, expression_of
-from fxfuse.ir.program import Count, Device, Part, Place, Program, Read, Ref, Result, Schedule, Step, mapped
+from fxfuse.ir.cuts import Window
+from fxfuse.ir.program import (
+    Attention,
+    Count,
+    Device,
+    Part,
+    Place,
+    Program,
+    Read,
+    Ref,
+    Result,
+    Schedule,
+    Step,
+    mapped,
+)
 from fxfuse.ir.sizes import Size, quotient, tidy
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.prove.facts import Facts
-from fxfuse.passes.rules.stream.windows import Window
 
 Input = Callable[[Emitter], Tensor]
 
@@ -121,7 +134,7 @@ class Writer:
                 self.facts.assumed.append(sympy.Eq(symbol, self.facts.example(symbol)))
         return self.facts.example(expression)
 
-    def program(self, schedule: Schedule) -> Program:
+    def program(self, schedule: Schedule, attention: Attention | None = None) -> Program:
         """Until now, reads had negative numbers."""
 
         def numbered(x: Any) -> Any:
@@ -131,7 +144,10 @@ class Writer:
 
         steps = (replace(x, args=mapped(numbered, x.args)) for _, x in self._steps.values())
         results = (replace(x, value=numbered(x.value), args=mapped(numbered, x.args)) for x in self.results)
-        return Program(tuple(self._reads), tuple(steps), tuple(results), schedule)
+        attention = attention and replace(
+            attention, logits=numbered(attention.logits), sink=numbered(attention.sink)
+        )
+        return Program(tuple(self._reads), tuple(steps), tuple(results), schedule, attention)
 
     def _symbol(self, size: Size) -> int:
         if size not in self.sizes[self._axes :]:

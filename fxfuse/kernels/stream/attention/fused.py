@@ -1,0 +1,221 @@
+"""Hands an attention to torch's own kernels, as code that Inductor compiles with the rest of the graph."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxfuse.internals.autograd import without_autocast
+from fxfuse.internals.flex import flex_attention
+from fxfuse.internals.symbols import size_of
+from fxfuse.ir.program import Program, Ref, Step, refs_in
+from fxfuse.kernels.attention.design import AttentionSizes, head_obstacle
+from fxfuse.kernels.dtypes import TRITON_DTYPES
+from fxfuse.kernels.stream.attention.design import BLOCKS, FLEX, SDPA
+from fxfuse.kernels.stream.attention.pairs import Layout, Pairs
+from fxfuse.kernels.stream.attention.steps import shared_dims
+from fxfuse.kernels.stream.attention.tiles import needed_tiles
+from fxfuse.kernels.stream.combiners import finite_or_zero
+from fxfuse.planner.machine import Machine
+
+_LEAST_FLEX_HEAD = 16
+
+
+class _Plain(NamedTuple):
+    """Logits that SDPA can make itself."""
+
+    scale: float = 1.0
+    hides: Ref | None = None  # the same for all queries
+    hides_where: bool = True
+
+
+def kernel_for(program: Program, sizes: AttentionSizes, machine: Machine) -> str:
+    layout, last = Layout(program), program.steps[-1]
+    products = layout.products()
+    if last.function != "weighted" or len(products) != 1 or not _is_by_row(layout, last.args["weights"]):
+        return BLOCKS
+    heads = sizes.depth, sizes.value_depth
+    fits_gpu = machine.on_gpu and sizes.dtype in TRITON_DTYPES and not head_obstacle(*heads)
+    fits_sdpa = (
+        fits_gpu and not any(x % 8 for x in heads) if machine.on_gpu else sizes.depth == sizes.value_depth
+    )
+    if fits_sdpa and layout.attention.sink is None and _plain(layout, layout.attention.logits):
+        return SDPA
+    return FLEX if fits_gpu and machine.runs_triton and min(heads) >= _LEAST_FLEX_HEAD else BLOCKS
+
+
+def _is_by_row(layout: Layout, weights: Ref) -> bool:
+    """Whether the steps after the softmax treat all keys alike, so that they can follow the sum."""
+    step = layout.step_of(weights)
+    if step is None or layout.is_small(weights):
+        return layout.attention.keys not in layout.axes_of(weights)
+    return step.function == "softmax" or (
+        layout.attention.may_skip
+        and all(_is_by_row(layout, x) for x in refs_in(step.args))
+        and step.function != "dropout"
+        and _is_linear(layout, step)
+    )
+
+
+def _is_linear(layout: Layout, step: Step) -> bool:
+    weights = [x for x in refs_in(step.args) if not layout.is_small(x)]
+    return len(weights) == 1 and step.function in ("pointwise", "aten::nan_to_num.default")
+
+
+def _plain(layout: Layout, logits: Ref) -> _Plain | None:
+    step = layout.step_of(logits)
+    if step is None or step.function != "pointwise":
+        return _Plain() if step and step.function == "scores" else None
+    name, (first, *rest) = step.args["name"], step.args["operands"]
+    if name == "where" and layout.attention.queries not in layout.axes_of(first):
+        fills = [
+            (x := layout.step_of(y)) and x.function == "full" and x.args["value"] == -math.inf for y in rest
+        ]
+        found = _plain(layout, rest[bool(fills[0])]) if any(fills) else None
+        return found._replace(hides=first, hides_where=bool(fills[0])) if found and not found.hides else None
+    found = _plain(layout, first) if isinstance(first, Ref) else None
+    if not found or name == "cast":
+        return found
+    is_scaling = (
+        name in ("mul", "div") and len(rest) == 1 and isinstance(rest[0], (int, float)) and rest[0] > 0
+    )
+    return found._replace(scale=found.scale * rest[0] ** (1 if name == "mul" else -1)) if is_scaling else None
+
+
+def fused_attention(inputs: list[Tensor], sizes: list[int], program: str, trained: list[int]) -> list[Tensor]:
+    """Takes the place of `fxfuse::stream` for a program that names SDPA or FlexAttention as its kernel."""
+    with without_autocast():
+        pairs = Pairs(Program.from_text(program), inputs, sizes)
+        heads, (result,) = _Heads(pairs), pairs.program.results
+        out = _by_sdpa(pairs, heads) if pairs.attention.kernel == SDPA else _by_flex(pairs, heads)
+
+        def after_softmax(ref: Ref) -> Tensor:
+            step = pairs.step_of(ref)
+            if step is None or pairs.is_small(ref):
+                return pairs[ref]
+            return (
+                out
+                if step.function == "softmax"
+                else pairs.called(step, pairs.given(step.args, after_softmax))
+            )
+
+        return [after_softmax(pairs.program.steps[-1].args["weights"]).to(result.dtypes[0]).contiguous()]
+
+
+class _Heads:
+    """The operands as `[batch, heads, length, depth]`. Keys and values may have fewer heads."""
+
+    def __init__(self, pairs: Pairs) -> None:
+        (scores,), last = pairs.products(), pairs.program.steps[-1]
+        q, k, v = (pairs[x] for x in (scores.args["q"], scores.args["k"], last.args["v"]))
+        self.shape, shared = list(pairs.sizes[: pairs.attention.queries]), min(shared_dims(k), shared_dims(v))
+        self.first = max(len(self.shape) - shared - 1, 0)  # of the dims that are heads
+        keyed = [*self.shape[: len(self.shape) - shared], *[1] * shared]
+        dtype = torch.promote_types(q.dtype, v.dtype)
+        self.operands = [
+            self.flat(x.to(dtype), shape) for x, shape in ((q, self.shape), (k, keyed), (v, keyed))
+        ]
+
+    def flat(self, x: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+        """With no shape, the batch and the heads each stay 1 if the tensor lacks all of their dims."""
+        if shape is None:
+            groups = (slice(self.first), slice(self.first, len(self.shape)))
+            shape = [
+                n
+                for g in groups
+                for n in (x.shape[g] if size_of(math.prod(x.shape[g])) == 1 else self.shape[g])
+            ]
+        counts = math.prod(shape[: self.first]), math.prod(shape[self.first :])
+        return x.expand(*shape, -1, -1).reshape(*counts, *x.shape[-2:])
+
+    def unflat(self, x: Tensor) -> Tensor:
+        return x.reshape(*self.shape, *x.shape[2:])
+
+    def positions(self, entry: Tensor, head: Tensor) -> list[Tensor]:
+        """Along each dim of the batch."""
+        found = []
+        for flat, sizes in ((entry, self.shape[: self.first]), (head, self.shape[self.first :])):
+            found += [flat // math.prod(sizes[dim + 1 :]) % size for dim, size in enumerate(sizes)]
+        return found
+
+
+def _by_sdpa(pairs: Pairs, heads: _Heads) -> Tensor:
+    plain, (q, k, v) = _plain(pairs, pairs.attention.logits), heads.operands
+    assert plain is not None
+    visible = None
+    if plain.hides:
+        visible = pairs[plain.hides].bool() != plain.hides_where
+        visible = visible.expand(
+            torch.broadcast_shapes(visible.shape, [*[1] * len(heads.shape), 1, pairs.keys])
+        )
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))  # few kernels take groups
+    mask = None if visible is None else heads.flat(visible)
+    out = heads.unflat(F.scaled_dot_product_attention(q, k, v, mask, scale=plain.scale))
+    return (
+        out
+        if visible is None or pairs.attention.is_safe
+        else out.where(visible.any(-1, keepdim=True), math.nan)
+    )
+
+
+def _by_flex(pairs: Pairs, heads: _Heads) -> Tensor:
+    attention, logits = pairs.attention, pairs.attention.logits
+    leaves = [ref for ref, step in pairs.behind(logits) if step is None and not pairs.is_product(ref)]
+    tensors = {ref: pairs[step.args["x"]] if (step := pairs.skew_of(ref)) else pairs[ref] for ref in leaves}
+    tables, shift = pairs.tables(), _row_tops(pairs)
+
+    def score_mod(
+        score: Tensor, entry: Tensor, head: Tensor, i: Tensor, j: Tensor, *buffers: Tensor
+    ) -> Tensor:
+        batch, given = heads.positions(entry, head), dict(zip(leaves, buffers))
+
+        def leaf(ref: Ref) -> Any:
+            if ref not in given:
+                return score
+            if ref in tables:
+                return functools.partial(_picked, given[ref], [*batch, i, j])
+            return _picked(given[ref], [*batch, i, j - i + (pairs.queries - 1) if pairs.skew_of(ref) else j])
+
+        def apply(step: Step, args: Any) -> Tensor:
+            return args["table"](args["indices"]) if step.function == "look_up" else pairs.called(step, args)
+
+        return pairs.folded(logits, leaf, apply).float() - _picked(buffers[-1], [*batch, i, j])
+
+    with torch.no_grad():
+        tiles = heads.flat(needed_tiles(pairs))
+    rank = len(heads.shape) + 2
+    buffers = [x.reshape(*[1] * (rank - x.ndim), *x.shape) for x in (*tensors.values(), shift)]
+    needs_log_sum = attention.sink is not None or not attention.is_safe
+    out, log_sum = flex_attention(*heads.operands, score_mod, buffers, tiles, attention.tile, needs_log_sum)  # type: ignore[call-arg]
+    out = heads.unflat(out)
+    if not needs_log_sum:
+        return out
+    log_sum = heads.unflat(log_sum[..., None])
+    if attention.sink is not None:
+        return out * (log_sum + (shift - pairs[attention.sink])).sigmoid()
+    return out.masked_fill(log_sum == -math.inf, math.nan)
+
+
+def _picked(x: Tensor, positions: Sequence[Tensor], rest: Sequence[Tensor] = ()) -> Tensor:
+    own = (at * 0 if size_of(size) == 1 else at for at, size in zip(positions, x.shape))
+    return x[(*own, *rest)]
+
+
+def _row_tops(pairs: Pairs) -> Tensor:
+    """The largest logit of each row if all scores were zero.
+
+    Where a finite fill hides a whole row, the kernel would otherwise lose the row's sum in rounding.
+    """
+
+    def leaf(ref: Ref) -> Tensor:
+        return torch.zeros((), device=pairs.device) if pairs.is_product(ref) else pairs[ref]
+
+    with torch.no_grad():
+        logits = pairs.folded(pairs.attention.logits, leaf, pairs.called).float()
+        return finite_or_zero(logits.amax(-1, keepdim=True) if logits.ndim else logits).nan_to_num(0)

@@ -1,0 +1,1 @@
+"""The rule of kind `attention`: `softmax(f(q . k, anything)) @ v`, for what the faster cases leave."""

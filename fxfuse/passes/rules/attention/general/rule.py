@@ -1,0 +1,159 @@
+"""Rewrites any attention where that pays, and says why of each that it leaves."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+import torch
+
+from fxfuse.ir.findings import Decline
+from fxfuse.ir.program import Program, Schedule
+from fxfuse.ir.sizes import product
+from fxfuse.ir.values import Op
+from fxfuse.kernels.stream.attention.design import BLOCKS, FLEX, FLEX_TILE, tile_for
+from fxfuse.kernels.stream.attention.fused import kernel_for
+from fxfuse.kernels.stream.attention.tiles import tile_bounds
+from fxfuse.passes.edit.emitter import Emitter, Labeled
+from fxfuse.passes.lift.band_scores import BAND_APPLY
+from fxfuse.passes.lift.origins import values_behind
+from fxfuse.passes.lift.pointwise import DIVIDES
+from fxfuse.passes.lift.products import MATMULS
+from fxfuse.passes.lift.reductions import SOFTMAXES
+from fxfuse.passes.rules.attention.endings import SDPA
+from fxfuse.passes.rules.attention.general.cost import Estimate
+from fxfuse.passes.rules.attention.general.match import Match, match_at
+from fxfuse.passes.rules.attention.general.program import ProgramWriter
+from fxfuse.passes.site import Proposal, Site
+from fxfuse.planner.blocks import block_bytes
+from fxfuse.planner.choice import WORTH_SAVING_AT_NO_COST
+from fxfuse.units import MIB, in_bytes
+
+_LEAST_SCORES_BYTES = 2 * MIB
+_OPERANDS = 4  # queries, keys, values and the result
+
+
+def attention(site: Site, is_after_streams: bool = False) -> Proposal | None:
+    if is_after_streams and not _has_large_operands(site):
+        return None
+    softmax = _softmax_behind(site)
+    if softmax is None or (not site.options.force and _is_too_small(site, softmax)):
+        return None
+    try:
+        match = match_at(site)
+    except Decline:
+        if is_after_streams:  # the first pass has said so
+            return None
+        raise
+    if match is None:
+        if softmax.name in SOFTMAXES and not is_after_streams and _escapes(site, softmax):
+            raise Decline("other code also reads the weights, so they would still be built", softmax)
+        return None
+    writer = ProgramWriter(site, match)
+    estimate = Estimate(site, match)
+    if is_after_streams != (estimate.is_dense and _has_large_operands(site)):
+        return None
+    site.sweep.considered.update(match.ops)
+    if obstacle := estimate.why_sdpa_stays():
+        raise Decline(obstacle, match.op)
+    program = _planned(site, writer, estimate)
+    assert program.attention is not None
+    before, after = estimate.as_written(), estimate.rewritten(program.attention.kernel)
+    site.require_gain(before, after, match.op)
+    build = functools.partial(_built, site, match, writer, program)
+    return Proposal(
+        match.root,
+        build,
+        estimate.describe(),
+        program.attention.kernel,
+        before,
+        after,
+        match.op,
+        plans=(program,),
+    )
+
+
+def unstreamed_attention(site: Site) -> Proposal | None:
+    return attention(site, is_after_streams=True)
+
+
+def _has_large_operands(site: Site) -> bool:
+    """A stream can then take in the layers around the attention too, which saves more unless keys are skipped."""
+    if site.options.force or "stream" in site.options.disable or site.ops[-1].name not in _ENDS:
+        return False
+    size = site.facts.example(product(site.value.shape)) * site.value.dtype.itemsize
+    return _OPERANDS * size >= WORTH_SAVING_AT_NO_COST and not site.machine.on_gpu
+
+
+_ENDS = (SDPA, BAND_APPLY, *MATMULS, *DIVIDES)
+
+
+def _softmax_behind(site: Site) -> Op | None:
+    """A quick look by the names of ops, since most matmuls end no attention."""
+    end, value = site.ops[-1], site.value
+    if end.name not in _ENDS or value.op is not end or not value.dtype.is_floating_point or 0 in value.shape:
+        return None
+    if end.name == SDPA:
+        return end
+    reads = end.reads
+    if end.name in DIVIDES:
+        behind = (
+            op
+            for _, op in values_behind(reads[:1], end.time, lambda _, op: op.is_view)
+            if op and op.name in MATMULS
+        )
+        if (matmul := next(behind, None)) is None or len(reads) != 2:
+            return None
+        reads = matmul.reads
+    ops = values_behind(
+        reads, end.time, lambda _, op: bool(op.name) and op.name not in (SDPA, BAND_APPLY, *MATMULS)
+    )
+    return next((op for _, op in ops if op and op.name in (*SOFTMAXES, "exp")), None)
+
+
+def _escapes(site: Site, softmax: Op) -> bool:
+    """In training, no rule looks through a tensor that the caller may put a hook on."""
+    end = site.ops[-1]
+    between = values_behind(end.reads, end.time, lambda _, op: op.time > softmax.time)
+    return any(x.escapes and op and op.time >= softmax.time for x, op in between)
+
+
+def _is_too_small(site: Site, softmax: Op) -> bool:
+    shape = softmax.result.shape
+    shape = (*shape[:-1], softmax["key"].shape[-2]) if softmax.name == SDPA else shape
+    size = site.facts.example(product(shape)) * softmax.result.dtype.itemsize
+    if size >= min(_LEAST_SCORES_BYTES, site.options.memory_budget or _LEAST_SCORES_BYTES):
+        return False
+    if softmax.name != "exp" and len(shape) > 2:
+        raise Decline(f"its scores take only {in_bytes(size)}; force=True applies it", softmax)
+    return True
+
+
+def _planned(site: Site, writer: ProgramWriter, estimate: Estimate) -> Program:
+    options, on_gpu = site.options, site.machine.on_gpu
+    most = min(block_bytes(on_gpu), options.memory_budget or block_bytes(on_gpu))
+    schedule = Schedule((), (), (), most, options.force, site.sweep.editor.for_inductor)
+    program = writer.program(schedule, estimate.needs_sdpas_kernel)
+    sizes, kernel = estimate.sizes, BLOCKS
+    if site.machine.fuses:
+        kernel = kernel_for(program, sizes, site.machine)
+    tile = FLEX_TILE if kernel == FLEX else tile_for(sizes.queries, sizes.keys, options.force)
+    assert program.attention is not None
+    numbers = (-1 - ref.number for ref in writer.masks)
+    bounds = tuple((number, len(writer.writer.inputs) + n) for n, number in enumerate(numbers))
+    return replace(program, attention=replace(program.attention, kernel=kernel, tile=tile, bounds=bounds))
+
+
+def _built(site: Site, match: Match, writer: ProgramWriter, program: Program, emit: Emitter) -> Labeled:
+    assert program.attention is not None
+    inputs = [given(emit) for given in writer.writer.inputs.values()]
+    inputs += [
+        tile_bounds(inputs[program.reads[n].input].detach(), program.attention.tile)
+        for n, _ in program.attention.bounds
+    ]
+    if match.dropout:
+        site.flow.unpin({match.dropout.node})
+    (result,) = torch.ops.fxfuse.stream(
+        inputs, list(map(emit.size, writer.writer.sizes)), program.to_text(), []
+    )
+    return writer.result(emit, result)

@@ -1,0 +1,67 @@
+"""A GPU's plan, run on CPU tensors. FlexAttention's operator then runs uncompiled."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+from fxfuse.kernels.stream.attention import fused
+from fxfuse.kernels.stream.attention.design import BLOCKS, FLEX, SDPA
+from fxfuse.passes.rules.attention.general import finish
+from tests.passes.attention.helpers import attended, operands
+from tests.passes.attention.spellings import CASES
+
+LENGTH, DEPTH = 390, 16
+KERNELS = dict.fromkeys(CASES, FLEX) | dict.fromkeys(["plain", "padded"], SDPA)
+KERNELS |= dict.fromkeys(["conformer", "transformer_xl", "relative_keys", "joined_to_a_prefix"], BLOCKS)
+KERNELS |= dict.fromkeys(["blind_rows_cleared", "sdpa_with_a_finite_fill"], BLOCKS)
+
+
+@contextlib.contextmanager
+def flex_on_a_cpu():
+    """Gives the share of the tiles that each call lists."""
+    shares, flex_attention = [], fused.flex_attention
+
+    def counted(*args):
+        shares.append(args[5])
+        return flex_attention(*args)
+
+    with (
+        mock.patch.object(finish, "can_compile_flex", lambda _: True),
+        mock.patch.object(fused, "flex_attention", counted),
+    ):
+        yield shares
+
+
+def planned(name, **options):
+    function, extras = CASES[name]
+    inputs = *operands(LENGTH, LENGTH, DEPTH), *extras(LENGTH, DEPTH)
+    return attended(function, *inputs, leaves=LENGTH**2 - 1, target="sm_90", **options)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_runs_on_its_kernel(name):
+    with flex_on_a_cpu() as tables:
+        rewritten = planned(name)
+    assert [x.implementation for x in rewritten.findings.rewrites] == [KERNELS[name]]
+    assert len(tables) == (KERNELS[name] == FLEX)
+
+
+@pytest.mark.parametrize("name", ["packed", "given_mask", "sinks", "alibi"])
+def test_flex_attention_gets_only_the_tiles_in_reach(name):
+    with flex_on_a_cpu() as tables:
+        planned(name)
+    assert not tables[0].triu(1).any() and tables[0].diagonal(0, -2, -1)[..., :3].all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["buckets", "packed"])
+def test_inductor_compiles_flex_attention(name):
+    """On a CPU it has only the forward."""
+    with flex_on_a_cpu(), torch.no_grad():
+        assert planned(name, compiles=True, gradients=False).findings.rewrites[0].implementation == FLEX
+
+
+def test_with_eager_lowering_it_is_blocks():
+    assert planned("packed", lower="eager").findings.rewrites[0].implementation == BLOCKS
