@@ -12,9 +12,11 @@ from fxfuse.errors import MemoryBudgetError
 from fxfuse.internals import compiler
 from fxfuse.internals.autograd import forward_ad_is_active
 from fxfuse.internals.guards import guard_forward_ad
+from fxfuse.kernels.foreign import hide_untraceable_backwards
 from fxfuse.kernels.stream.returned import compiled_but_for_returned
 from fxfuse.options import flattened, parse_options
 from fxfuse.passes.pipeline import run_passes
+from fxfuse.passes.shape_prop import fake_of
 
 
 class Backend:
@@ -50,10 +52,12 @@ class Backend:
             later = flattened({"options": options, **({"mode": mode} if mode else {})})
             merged = Backend(**flattened(self._given) | later)
         with compiler.unwrapped_by_dynamo(MemoryBudgetError):
-            run_passes(gm, example_inputs, merged._options)
+            findings = run_passes(gm, example_inputs, merged._options)
         guard_forward_ad()
         if merged._options.lower == "eager" or forward_ad_is_active():  # Inductor would drop the tangents
             return compiler.run_as_it_is(gm)
+        if findings.rewrites:
+            hide_untraceable_backwards(gm, fake_of)
         config = compiler.inductor_mode_config(merged._mode) | dict(merged._for_inductor)
         Backend._used_cuda_graphs |= bool(config.get("triton.cudagraphs"))
         # The cache holds backward formulas that were traced from this source.

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+)
 from torch.autograd import forward_ad
 
-from fxfuse.internals.fakes import is_ordinary, storage_key, tensors_in, tree_leaves
+from fxfuse.internals.fakes import is_ordinary, storage_key, tensors_in, tree_leaves, tree_map_only
 
 
 def forward_ad_is_active() -> bool:
@@ -59,3 +66,36 @@ def _slot_names(kind: type) -> list[str]:
 def without_autocast() -> AbstractContextManager[None]:
     """Turns autocast off on every device, at a tenth of the cost of `torch.autocast`."""
     return torch._C._DisableAutocast()
+
+
+@contextmanager
+def autograd_within_an_op() -> Iterator[None]:
+    """The dispatcher switches it off while an op's body runs."""
+    keys = torch._C.DispatchKey.AutogradFunctionality, torch._C.DispatchKey.ADInplaceOrView
+    with ExitStack() as switches:
+        for key in keys:
+            switches.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        switches.enter_context(torch.enable_grad())
+        yield
+
+
+def backward_reads_data(target: Any, args: Any, kwargs: Any, result: Any) -> bool:
+    """For another library's pure op, which gave one fake tensor from these fakes."""
+    overloads = (
+        [getattr(target, x) for x in target.overloads()] if isinstance(target, OpOverloadPacket) else [target]
+    )
+    if not all(isinstance(x, OpOverload) and x.namespace not in ("aten", "fxfuse") for x in overloads):
+        return False
+    is_pure = not any(x._schema.is_mutable or torch.Tag.nondeterministic_seeded in x.tags for x in overloads)
+    if not (is_pure and isinstance(result, FakeTensor) and result.requires_grad):
+        return False
+    with result.fake_mode, torch.enable_grad():
+        args, kwargs = tree_map_only(
+            Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), (args, kwargs)
+        )
+        out, leaves = target(*args, **kwargs), [x for x in tensors_in((args, kwargs)) if x.requires_grad]
+        try:
+            torch.autograd.grad(out, leaves, torch.empty_like(out), allow_unused=True)
+        except (DataDependentOutputException, DynamicOutputShapeException):
+            return True
+    return False

@@ -189,7 +189,7 @@ def _visible(w):
         f"({documents}[..., None] == {documents}[..., None, :])",
         f"({parts[0]} | (torch.arange({N}) < 1))",
     ]
-    return w.let(" & ".join(w.random.sample(parts, w.pick([1, 1, 2]))), 0.05)
+    return w.let(" & ".join(w.random.sample(parts, w.pick([1, 1, 2]))), 0)
 
 
 def any_attention(w):
@@ -294,7 +294,7 @@ PATTERNS = [
     *[reduced_away] * 3,
     *[plain] * 5,
     *[window_attention] * 3,
-    *[any_attention] * 3,
+    *[any_attention] * 2,
     *(differences, divided_scores, lookup, outer_product, band, band_of_weights, band_of_slices),
     *(relative_positions, segments),
 ]

@@ -26,6 +26,7 @@ from fxfuse.passes.edit.layout import is_dense, laid_out_like, memory_order
 from fxfuse.passes.edit.liveness import Liveness
 from fxfuse.passes.edit.saved import Saved
 from fxfuse.passes.edit.tracer import Tracer, nodes_added_before
+from fxfuse.passes.edit.views import can_be_called_again, taken_again
 from fxfuse.passes.flow.flow import Flow
 from fxfuse.passes.flow.recording import Recordings
 from fxfuse.passes.flow.targets import name_of, reads_layout
@@ -57,13 +58,13 @@ class Editor:
         self._old_arguments: dict[Node, tuple[Any, Any]] = {}
 
     def can_replace(self, value: Value, node: Node) -> bool:
-        """Whether, after `node`, the value's memory is reached through this value alone."""
+        """Whether, after `node`, the value's memory is reached only through it and views that can follow it."""
         end = self.flow.times[node].stop
         if value.storage.is_exposed(end) or self._is_read_beyond(value, end):
             return False
         for other in value.storage.values:
             for holder in self._holders(other):
-                is_redirected = other is value and self.flow.value_of(holder) is value
+                is_redirected = self.flow.value_of(holder) is other and self._follows(other, value, node)
                 if not is_redirected and self.liveness.element_users(holder):
                     return False
         if is_dense(value.fake, self._symbols):
@@ -78,10 +79,16 @@ class Editor:
             result = build(emit)
             if isinstance(result, Labeled):
                 result = emit.grouped(result, [axes_in([entry]) for entry in root.index])
-            new = tracer.node_of(self.fit(result, root, node))
-        for holder in self._holders(root.value):
-            if self.flow.value_of(holder) is root.value:
-                self.redirect(holder, new)
+            tensors = {root.value: self.fit(result, root, node)}
+            news = {
+                holder: tracer.node_of(taken_again(emit, value, tensors))
+                for value in root.value.storage.values
+                for holder in self._holders(value)
+                if self.flow.value_of(holder) is value and self._follows(value, root.value, node)
+                if value is root.value or self.liveness.element_users(holder)
+            }
+        for holder, new in news.items():
+            self.redirect(holder, new)
         self.liveness.read_later.discard(root.value.storage)
 
     def fit(self, result: Tensor, root: Element, node: Node) -> Tensor:
@@ -168,6 +175,18 @@ class Editor:
         for node in reversed(self._graph.nodes):
             if node not in self.flow.times:
                 self._graph.erase_node(node)
+
+    def _follows(self, view: Value, value: Value, node: Node) -> bool:
+        """Whether it is the value, or a view that can be taken again from a new tensor in its place."""
+        if view is value or value.is_view or not (view.is_view and (op := view.op) and op.is_view):
+            return view is value
+        is_alike = op.mode.grad == self.flow.modes[node].grad and is_dense(value.fake, self._symbols)
+        return (
+            is_alike
+            and can_be_called_again(op)
+            and op.name != "detach"
+            and self._follows(op.first, value, node)
+        )
 
     def _is_read_beyond(self, value: Value, end: int) -> bool:
         """A later `as_strided` of a slice can reach the rest of its tensor."""

@@ -30,6 +30,7 @@ from fxfuse.passes.lift.memo import remembered
 from fxfuse.passes.lift.origins import is_boolean
 from fxfuse.passes.lift.pointwise import is_whole
 from fxfuse.passes.lift.reader import Reader
+from fxfuse.passes.prove.constants import evaluated_levels
 
 _DEPTH = 48  # a mask is a few ops deep; this stops the walk into a model's activations
 _MOST_LEAVES = 256
@@ -153,7 +154,12 @@ def _arithmetic(name: str, first: Index, second: Index | None = None) -> Index |
 def condition_of(reader: Reader, element: Element, depth: int = _DEPTH) -> Condition:
     """When the element is not zero. Each part that only the data can tell is a `Flag`."""
     found = _condition(reader, opened(reader, element), depth) if depth else None
-    return (found and manageable(reader, found)) or Flag(element)
+    return (found and manageable(reader, found)) or _flag(element)
+
+
+def _flag(element: Element) -> Condition:
+    levels = evaluated_levels(element)
+    return Flag(element) if levels is None else any_of(when for level, when in levels.items() if level)
 
 
 def manageable(reader: Reader, condition: Condition) -> Condition | None:
@@ -171,7 +177,7 @@ def _condition(reader: Reader, term: Term, depth: int) -> Condition | None:
         return _condition(reader, operand, depth - 1)
 
     if isinstance(term, Element):
-        return Flag(term)
+        return _flag(term)
     if (number := constant_of(reader, term)) is not None:
         return TRUE if number else FALSE
     if isinstance(term, Choice):

@@ -98,6 +98,7 @@ class Stripes(NamedTuple):
     diagonals: range
     inside: Any
     outside: Any
+    is_flipped: bool = False  # they are those of the matrix with its rows in reverse
 
 
 # Every layer asks about the same mask. The inner key is the time of its last write.
@@ -114,11 +115,21 @@ def evaluated_levels(element: Element) -> dict[Any, Condition] | None:
     version = write.time if write else -1
     if version not in known:
         tensor = computed(value, element.time)
-        known[version] = None if tensor is None else _stripes(tensor.squeeze())
+        known[version] = (
+            None if tensor is None else _stripes(tensor.squeeze()) or _flipped_stripes(tensor.squeeze())
+        )
     if (stripes := known[version]) is None:
         return None
-    inside = is_among(element.index[dims[1]] - element.index[dims[0]], stripes.diagonals)
+    row, column = (element.index[dim] for dim in dims)
+    row = -row + (value.shape[dims[0]] - 1) if stripes.is_flipped else row
+    inside = is_among(column - row, stripes.diagonals)
     return {stripes.inside: inside, stripes.outside: negation(inside)}
+
+
+def _flipped_stripes(tensor: Tensor) -> Stripes | None:
+    """As in the corner of a band that lies off the ends."""
+    found = _stripes(tensor.flip(-2))
+    return found and found._replace(is_flipped=True)
 
 
 def _stripes(tensor: Tensor) -> Stripes | None:

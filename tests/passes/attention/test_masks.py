@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tests.passes.attention.helpers import ALONE, B, H, N, attended, counting_scores, gaps, operands, padding
+from tests.passes.attention.helpers import ALONE, B, N, attended, counting_scores, gaps, operands, padding
 from tests.passes.attention.spellings import CASES, LEAST
 from tests.passes.harness import Rewritten, assert_close, rewritten_like_eager, run_once
 

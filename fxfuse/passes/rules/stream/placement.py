@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from torch.fx import Node
 
 from fxfuse.ir.values import Op
-from fxfuse.passes.lift.views import EXPANDS, RESHAPES
+from fxfuse.passes.edit.views import can_be_called_again
 from fxfuse.passes.rules.stream.bodies import Body
 from fxfuse.passes.rules.stream.graph import Graph
 from fxfuse.passes.rules.stream.versions import Version
@@ -57,7 +57,7 @@ def _can_be_taken_again(view: Version, has_grad: bool) -> bool:
         return True
     if op.mode.grad != has_grad and view.value.storage.writes:
         return False
-    return op.name in (*RESHAPES, *EXPANDS) or (len(op.reads) == 1 and op.first is op.reads[0])
+    return can_be_called_again(op)
 
 
 def _ready_at(graph: Graph, version: Version) -> int:

@@ -11,19 +11,17 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxfuse.internals.aten import call_again
 from fxfuse.internals.autograd import base_of
-from fxfuse.internals.fakes import tensors_in
-from fxfuse.ir.program import Count, Program, Schedule, mapped
+from fxfuse.ir.program import Count, Program, Schedule
 from fxfuse.ir.values import Op, Value
 from fxfuse.kernels.stream.returned import with_gradient
 from fxfuse.passes.edit.dropout import drawn
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.tracer import Tracer
+from fxfuse.passes.edit.views import called_again, taken_again
 from fxfuse.passes.edit.writer import Writer, multiplied
 from fxfuse.passes.lift.reader import whole
 from fxfuse.passes.lift.reductions import CLASS_LOSSES
-from fxfuse.passes.lift.views import EXPANDS, RESHAPES
 from fxfuse.passes.prove.facts import Facts
 from fxfuse.passes.rules.stream.bodies import Piece
 from fxfuse.passes.rules.stream.endings import Ending, Finish, Parts
@@ -123,18 +121,12 @@ class Splicer:
         end = flow.ops[-1].node
         first = positions[end] if is_apart else max(positions[node], positions[result.op.node] + 1)
 
-        def taken_again(value: Value) -> Tensor:
-            if value not in tensors:
-                assert value.op is not None
-                tensors[value] = _view_again(emit, value, taken_again(value.op.first))
-            return tensors[value]
-
         for value in result.value.storage.values:
             if value.op is not None and positions[value.op.node] < first or value is result.value:
                 for holder in [x for x in flow.holders[value] if flow.value_of(x) is value]:
                     users = [x for x in holder.users if positions.get(x, -1) >= first]
                     if users and (positions[holder] < first or holder is value.node):
-                        new = tracer.node_of(taken_again(value))
+                        new = tracer.node_of(taken_again(emit, value, tensors))
                         self._editor.redirect(holder, new, users)
                         if not is_apart:
                             value.node = new
@@ -159,7 +151,7 @@ def _finished(
             tensor = tensor.clone()
         bases.append(base_of(tensor))
         for version in ending.result.sequels():
-            tensor = _called_again(version.value, tensor)
+            tensor = called_again(version.value, tensor)
         yield ending, version, tensor
 
 
@@ -167,18 +159,3 @@ def _shaped_like(emit: Emitter, tensor: Tensor, value: Value) -> Tensor:
     if tensor.ndim != value.ndim:
         tensor = tensor.reshape([emit.size(size) for size in value.shape])
     return tensor if tensor.dtype == value.dtype else tensor.to(value.dtype)
-
-
-def _view_again(emit: Emitter, value: Value, source: Tensor) -> Tensor:
-    op, shape = value.op, [emit.size(size) for size in value.shape]
-    assert op is not None
-    source = source if op.mode.grad else source.detach()
-    if op.name in (*RESHAPES, *EXPANDS) and source.dtype == value.dtype:
-        return source.expand(shape) if op.name in EXPANDS else source.view(shape)
-    return _called_again(value, source)
-
-
-def _called_again(value: Value, operand: Tensor) -> Tensor:
-    assert value.op is not None
-    args = mapped(lambda x: operand if isinstance(x, Value) else x, value.op.args)
-    return tensors_in(call_again(value.op.target, args))[value.slot]

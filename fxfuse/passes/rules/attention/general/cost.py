@@ -91,12 +91,12 @@ class Estimate:
 
     def as_written(self) -> Cost:
         site, match, itemsize = self._site, self._match, self.sizes.dtype.itemsize
+        if match.within_band != TRUE:  # the band ops do the same products
+            in_band = self.sizes._replace(keys=round(self.share * self.sizes.keys))
+            return cost_as_written(site, match.ops) + flash_cost(site.machine, in_band)
         if not match.is_sdpa:
-            return (
-                cost_as_written(site, match.ops)
-                + softmax_cost(site.machine, self._scores)
-                + self._making_biases()
-            )
+            softmax = softmax_cost(site.machine, self._scores)
+            return cost_as_written(site, match.ops) + softmax + self._making_biases()
         cost, scores = flash_cost(site.machine, self.sizes), self._scores * itemsize
         if self._sdpa_stores_scores():
             passes = (

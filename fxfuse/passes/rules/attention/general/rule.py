@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from dataclasses import replace
 
@@ -31,61 +32,65 @@ from fxfuse.units import MIB, in_bytes
 
 _LEAST_SCORES_BYTES = 2 * MIB
 _OPERANDS = 4  # queries, keys, values and the result
+_ENDS = (SDPA, BAND_APPLY, *MATMULS, *DIVIDES)
 
 
-def attention(site: Site, is_after_streams: bool = False) -> Proposal | None:
-    if is_after_streams and not _has_large_operands(site):
-        return None
-    softmax = _softmax_behind(site)
-    if softmax is None or (not site.options.force and _is_too_small(site, softmax)):
-        return None
-    try:
-        match = match_at(site)
-    except Decline:
-        if is_after_streams:  # the first pass has said so
-            return None
-        raise
+def attention_before_bands(site: Site) -> Proposal | None:
+    """The band rule would take windows in buckets apart. It may also mend what is declined here."""
+    with contextlib.suppress(Decline):
+        return attention(site)
+    return None
+
+
+def attention(site: Site) -> Proposal | None:
+    match = _match(site)
     if match is None:
-        if softmax.name in SOFTMAXES and not is_after_streams and _escapes(site, softmax):
-            raise Decline("other code also reads the weights, so they would still be built", softmax)
         return None
-    writer = ProgramWriter(site, match)
     estimate = Estimate(site, match)
-    if is_after_streams != (estimate.is_dense and _has_large_operands(site)):
-        return None
-    site.sweep.considered.update(match.ops)
-    if obstacle := estimate.why_sdpa_stays():
-        raise Decline(obstacle, match.op)
-    program = _planned(site, writer, estimate)
-    assert program.attention is not None
-    before, after = estimate.as_written(), estimate.rewritten(program.attention.kernel)
-    site.require_gain(before, after, match.op)
-    build = functools.partial(_built, site, match, writer, program)
-    return Proposal(
-        match.root,
-        build,
-        estimate.describe(),
-        program.attention.kernel,
-        before,
-        after,
-        match.op,
-        plans=(program,),
-    )
+    return None if estimate.is_dense and _suits_a_stream(site) else _proposal(site, match, estimate)
 
 
 def unstreamed_attention(site: Site) -> Proposal | None:
-    return attention(site, is_after_streams=True)
+    """What `attention` left to the streams, and they did not take."""
+    try:
+        match = _match(site) if site.ops[-1].name in _ENDS and _suits_a_stream(site) else None
+    except Decline:  # `attention` has said so
+        return None
+    return (
+        _proposal(site, match, estimate) if match and (estimate := Estimate(site, match)).is_dense else None
+    )
 
 
-def _has_large_operands(site: Site) -> bool:
-    """A stream can then take in the layers around the attention too, which saves more unless keys are skipped."""
-    if site.options.force or "stream" in site.options.disable or site.ops[-1].name not in _ENDS:
+def _match(site: Site) -> Match | None:
+    softmax = _softmax_behind(site)
+    if softmax is None or (not site.options.force and _is_too_small(site, softmax)):
+        return None
+    match = match_at(site)
+    if match is None and softmax.name in SOFTMAXES and _escapes(site, softmax):
+        raise Decline("other code also reads the weights, so they would still be built", softmax)
+    return match
+
+
+def _proposal(site: Site, match: Match, estimate: Estimate) -> Proposal:
+    site.sweep.considered.update(match.ops)
+    if obstacle := estimate.why_sdpa_stays():
+        raise Decline(obstacle, match.op)
+    writer = ProgramWriter(site, match)
+    program = _planned(site, writer, estimate)
+    assert program.attention is not None
+    kernel = program.attention.kernel
+    before, after = estimate.as_written(), estimate.rewritten(kernel)
+    site.require_gain(before, after, match.op)
+    build = functools.partial(_built, site, match, writer, program)
+    return Proposal(match.root, build, estimate.describe(), kernel, before, after, match.op, plans=(program,))
+
+
+def _suits_a_stream(site: Site) -> bool:
+    """With large operands, a stream saves more, since it takes in the layers around the attention too."""
+    if site.options.force or "stream" in site.options.disable or site.machine.on_gpu:
         return False
     size = site.facts.example(product(site.value.shape)) * site.value.dtype.itemsize
-    return _OPERANDS * size >= WORTH_SAVING_AT_NO_COST and not site.machine.on_gpu
-
-
-_ENDS = (SDPA, BAND_APPLY, *MATMULS, *DIVIDES)
+    return _OPERANDS * size >= WORTH_SAVING_AT_NO_COST
 
 
 def _softmax_behind(site: Site) -> Op | None:
