@@ -154,6 +154,10 @@ def is_sum(term: Term | None) -> TypeGuard[Reduce]:
     return isinstance(term, Reduce) and term.name == "sum"
 
 
+def is_pointwise(term: Term | None, *names: str) -> TypeGuard[Pointwise]:
+    return isinstance(term, Pointwise) and term.name in names
+
+
 def with_elements(term: Term, change: Callable[[Element], Element]) -> Term:
     """The term with each element that is an operand changed. Those of a `cat` or a gather stay."""
     if isinstance(term, Element):

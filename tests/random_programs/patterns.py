@@ -213,10 +213,8 @@ def any_attention(w):
     maskings = ["{0}.masked_fill(~{1}, {2})", "{0} + torch.where({1}, 0.0, {2}).to({0}.dtype)"]
     scores = w.let(w.pick(maskings).format(scores, seen, fill), 0.05) if seen else scores
     if has_sink := w.chance(0.25):
-        scores = w.let(
-            f"torch.cat([{scores}, {w.given(data.moderate, heads, 1, 1)}.expand(2, -1, {N}, 1).to({scores}.dtype)], -1)",
-            0.05,
-        )
+        sink = f"{w.given(data.moderate, heads, 1, 1)}.expand(2, -1, {N}, 1).to({scores}.dtype)"
+        scores = w.let(f"torch.cat([{scores}, {sink}], -1)", 0.05)
     spellings = ["{0}.softmax(-1)"] * 3 + ["{0}.log_softmax(-1).exp()"]
     spellings += ["(e := ({0} - {0}.amax(-1, keepdim=True)).exp()) / e.sum(-1, keepdim=True)"]
     weights = w.let(f"({w.pick(spellings).format(scores)})" + "[..., :-1]" * has_sink, 0.05)

@@ -58,7 +58,7 @@ class Editor:
         self._old_arguments: dict[Node, tuple[Any, Any]] = {}
 
     def can_replace(self, value: Value, node: Node) -> bool:
-        """Whether, after `node`, the value's memory is reached only through it and views that can follow it."""
+        """Whether, after `node`, only the value and views that can follow it reach its memory."""
         end = self.flow.times[node].stop
         if value.storage.is_exposed(end) or self._is_read_beyond(value, end):
             return False

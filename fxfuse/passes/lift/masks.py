@@ -44,7 +44,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "mul": operator.mul, "maximum": max, "minimum": min, "logical_xor": lambda x, y: bool(x) != bool(y),
     "xor": operator.xor, "log": lambda x: math.log(x) if x > 0 else math.nan if x else -math.inf,
 }  # fmt: skip
-_COMPARISONS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
+COMPARISONS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
 
 
 def rounded(number: Any, dtype: torch.dtype) -> Any:
@@ -138,7 +138,7 @@ class Masks:
             return (
                 chosen(self.condition(term.condition, depth), then, otherwise) if then and otherwise else None
             )
-        if not isinstance(term, Pointwise) or term.name not in (*_ARITHMETIC, *_COMPARISONS):
+        if not isinstance(term, Pointwise) or term.name not in (*_ARITHMETIC, *COMPARISONS):
             return None
         operands = []
         for operand in term.operands:
@@ -186,8 +186,8 @@ class Masks:
 
 def _value(term: Pointwise, operands: list[Any]) -> Any:
     """None where Python's arithmetic may not be torch's."""
-    if term.name in _COMPARISONS:
-        compare = _COMPARISONS[term.name]
+    if term.name in COMPARISONS:
+        compare = COMPARISONS[term.name]
         dtypes = [x.dtype for x in term.operands if isinstance(x, Element) and x.dtype != torch.bool]
         agrees = (compare(*(rounded(x, dtype) for x in operands)) == compare(*operands) for dtype in dtypes)
         return compare(*operands) if all(agrees) else None

@@ -18,6 +18,7 @@ _LEAST_ONEDNN_REACH = 640
 _LEAST_TILE, _MOST_TILES, _FORCED_TILES = 32, 256, 5
 _FLEX_SLOWDOWN = 1.3  # beside a flash kernel
 _BLOCKS_SLOWDOWN = {True: 1.1, False: 2.0}  # the same, by whether Inductor compiles the blocks
+_WITH_SECOND_FORWARD = 1.3
 _SEARCH_SECONDS, _BLOCK_SECONDS = 2e-3, 150e-6  # in Python, to find the tiles and to run each block
 
 
@@ -36,9 +37,8 @@ def blocking_for(
     if by_onednn and reach >= _LEAST_ONEDNN_REACH and queries * group >= 256:
         return Blocking(512 if reach > 0.9 * keys and group == 1 else 256, group)
     rows = 64 if reach < 256 else 128 if reach < 1536 else 256
-    return Blocking(
-        rows, max(int(step_bytes(on_gpu) // 4 // (min(rows, queries) * min(reach + rows, keys))), 1)
-    )
+    scores = min(rows, queries) * min(reach + rows, keys)  # of one head, in fp32
+    return Blocking(rows, max(int(step_bytes(on_gpu) // (4 * scores)), 1))
 
 
 def tile_for(queries: int, keys: int, is_forced: bool) -> int:
@@ -64,9 +64,8 @@ def rewritten_cost(
     scores = min(heads, sizes.heads) * min(rows, sizes.queries) * reach
     blocks, passes = sizes.heads * sizes.queries * reach / scores, 1 + 2 * sizes.trains
     scratch = min(scores * HELD_PER_SCORE, budget or block_bytes(machine.on_gpu))
-    seconds = (
-        cost.seconds * _BLOCKS_SLOWDOWN[machine.fuses] * (1.3 if repeats_forward and sizes.trains else 1)
-    )
+    seconds = cost.seconds * _BLOCKS_SLOWDOWN[machine.fuses]
+    seconds *= _WITH_SECOND_FORWARD if repeats_forward and sizes.trains else 1
     calls = (1 + sizes.trains) * (_SEARCH_SECONDS + blocks * _BLOCK_SECONDS)
     if machine.on_gpu and not repeats_forward:  # the scores of a block go through its memory
         seconds += passes * blocks * scores * HELD_PER_SCORE / machine.bandwidth

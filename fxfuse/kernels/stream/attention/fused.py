@@ -24,7 +24,8 @@ from fxfuse.kernels.stream.attention.tiles import needed_tiles
 from fxfuse.kernels.stream.combiners import finite_or_zero
 from fxfuse.planner.machine import Machine
 
-_LEAST_FLEX_HEAD = 16
+_LEAST_FLEX_HEAD, _SDPA_ALIGNMENT = 16, 8
+_MAY_BE_LINEAR = "pointwise", "aten::nan_to_num.default"
 
 
 class _Plain(NamedTuple):
@@ -42,9 +43,8 @@ def kernel_for(program: Program, sizes: AttentionSizes, machine: Machine) -> str
         return BLOCKS
     heads = sizes.depth, sizes.value_depth
     fits_gpu = machine.on_gpu and sizes.dtype in TRITON_DTYPES and not head_obstacle(*heads)
-    fits_sdpa = (
-        fits_gpu and not any(x % 8 for x in heads) if machine.on_gpu else sizes.depth == sizes.value_depth
-    )
+    is_aligned = not any(x % _SDPA_ALIGNMENT for x in heads)
+    fits_sdpa = fits_gpu and is_aligned if machine.on_gpu else sizes.depth == sizes.value_depth
     if fits_sdpa and layout.attention.sink is None and _plain(layout, layout.attention.logits):
         return SDPA
     return FLEX if fits_gpu and machine.runs_triton and min(heads) >= _LEAST_FLEX_HEAD else BLOCKS
@@ -55,17 +55,12 @@ def _is_by_row(layout: Layout, weights: Ref) -> bool:
     step = layout.step_of(weights)
     if step is None or layout.is_small(weights):
         return layout.attention.keys not in layout.axes_of(weights)
-    return step.function == "softmax" or (
-        layout.attention.may_skip
-        and all(_is_by_row(layout, x) for x in refs_in(step.args))
-        and step.function != "dropout"
-        and _is_linear(layout, step)
-    )
-
-
-def _is_linear(layout: Layout, step: Step) -> bool:
-    weights = [x for x in refs_in(step.args) if not layout.is_small(x)]
-    return len(weights) == 1 and step.function in ("pointwise", "aten::nan_to_num.default")
+    if step.function == "softmax":
+        return True
+    operands = list(refs_in(step.args))
+    takes_weights_once = sum(not layout.is_small(x) for x in operands) == 1
+    is_linear = layout.attention.may_skip and takes_weights_once and step.function in _MAY_BE_LINEAR
+    return is_linear and all(_is_by_row(layout, x) for x in operands)
 
 
 def _plain(layout: Layout, logits: Ref) -> _Plain | None:
@@ -74,18 +69,19 @@ def _plain(layout: Layout, logits: Ref) -> _Plain | None:
         return _Plain() if step and step.function == "scores" else None
     name, (first, *rest) = step.args["name"], step.args["operands"]
     if name == "where" and layout.attention.queries not in layout.axes_of(first):
-        fills = [
-            (x := layout.step_of(y)) and x.function == "full" and x.args["value"] == -math.inf for y in rest
-        ]
-        found = _plain(layout, rest[bool(fills[0])]) if any(fills) else None
-        return found._replace(hides=first, hides_where=bool(fills[0])) if found and not found.hides else None
+        fills = [_is_minus_infinity(layout.step_of(x)) for x in rest]
+        found = _plain(layout, rest[fills[0]]) if any(fills) else None
+        return found._replace(hides=first, hides_where=fills[0]) if found and not found.hides else None
     found = _plain(layout, first) if isinstance(first, Ref) else None
     if not found or name == "cast":
         return found
-    is_scaling = (
-        name in ("mul", "div") and len(rest) == 1 and isinstance(rest[0], (int, float)) and rest[0] > 0
-    )
-    return found._replace(scale=found.scale * rest[0] ** (1 if name == "mul" else -1)) if is_scaling else None
+    if name not in ("mul", "div") or len(rest) != 1 or not isinstance(rest[0], (int, float)) or rest[0] <= 0:
+        return None
+    return found._replace(scale=found.scale * rest[0] if name == "mul" else found.scale / rest[0])
+
+
+def _is_minus_infinity(step: Step | None) -> bool:
+    return step is not None and step.function == "full" and step.args["value"] == -math.inf
 
 
 def fused_attention(inputs: list[Tensor], sizes: list[int], program: str, trained: list[int]) -> list[Tensor]:
@@ -99,11 +95,9 @@ def fused_attention(inputs: list[Tensor], sizes: list[int], program: str, traine
             step = pairs.step_of(ref)
             if step is None or pairs.is_small(ref):
                 return pairs[ref]
-            return (
-                out
-                if step.function == "softmax"
-                else pairs.called(step, pairs.given(step.args, after_softmax))
-            )
+            if step.function == "softmax":
+                return out
+            return pairs.called(step, pairs.given(step.args, after_softmax))
 
         return [after_softmax(pairs.program.steps[-1].args["weights"]).to(result.dtypes[0]).contiguous()]
 
@@ -125,12 +119,9 @@ class _Heads:
     def flat(self, x: Tensor, shape: Sequence[int] | None = None) -> Tensor:
         """With no shape, the batch and the heads each stay 1 if the tensor lacks all of their dims."""
         if shape is None:
-            groups = (slice(self.first), slice(self.first, len(self.shape)))
-            shape = [
-                n
-                for g in groups
-                for n in (x.shape[g] if size_of(math.prod(x.shape[g])) == 1 else self.shape[g])
-            ]
+            shape = []
+            for dims in (slice(self.first), slice(self.first, len(self.shape))):
+                shape += x.shape[dims] if size_of(math.prod(x.shape[dims])) == 1 else self.shape[dims]
         counts = math.prod(shape[: self.first]), math.prod(shape[self.first :])
         return x.expand(*shape, -1, -1).reshape(*counts, *x.shape[-2:])
 
@@ -157,11 +148,9 @@ def _by_sdpa(pairs: Pairs, heads: _Heads) -> Tensor:
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))  # few kernels take groups
     mask = None if visible is None else heads.flat(visible)
     out = heads.unflat(F.scaled_dot_product_attention(q, k, v, mask, scale=plain.scale))
-    return (
-        out
-        if visible is None or pairs.attention.is_safe
-        else out.where(visible.any(-1, keepdim=True), math.nan)
-    )
+    if visible is None or pairs.attention.is_safe:
+        return out
+    return out.where(visible.any(-1, keepdim=True), math.nan)
 
 
 def _by_flex(pairs: Pairs, heads: _Heads) -> Tensor:
@@ -192,7 +181,8 @@ def _by_flex(pairs: Pairs, heads: _Heads) -> Tensor:
     rank = len(heads.shape) + 2
     buffers = [x.reshape(*[1] * (rank - x.ndim), *x.shape) for x in (*tensors.values(), shift)]
     needs_log_sum = attention.sink is not None or not attention.is_safe
-    out, log_sum = flex_attention(*heads.operands, score_mod, buffers, tiles, attention.tile, needs_log_sum)  # type: ignore[call-arg]
+    q, k, v = heads.operands
+    out, log_sum = flex_attention(q, k, v, score_mod, buffers, tiles, attention.tile, needs_log_sum)
     out = heads.unflat(out)
     if not needs_log_sum:
         return out

@@ -93,8 +93,9 @@ def _unequal(x: Interval, y: Interval) -> Interval:
     return _rising(torch.maximum)(_less(x, y), _less(y, x))
 
 
+_RISING = "add", "maximum", "minimum", "tanh", "exp", "log", "sigmoid"
 _ARITHMETIC: dict[str, Callable[..., Interval]] = {
-    **{name: _rising(getattr(torch, name)) for name in ("add", "maximum", "minimum", "tanh", "exp", "log", "sigmoid")},
+    **{name: _rising(getattr(torch, name)) for name in _RISING},
     "cast": lambda x: x,
     "neg": lambda x: Interval(-x.high, -x.low),
     "abs": lambda x: Interval(torch.maximum(x.low, -x.high).clamp(min=0), torch.maximum(-x.low, x.high)),
@@ -102,7 +103,7 @@ _ARITHMETIC: dict[str, Callable[..., Interval]] = {
     "mul": lambda *xs: functools.reduce(functools.partial(_at_corners, operator.mul), xs),
     "div": _quotient,
     "where": _where,
-}  # fmt: skip
+}
 _OF_INTEGERS = {"floor_divide": _floor_quotient, "trunc_divide": _quotient, "remainder": _remainder}
 _COMPARISONS: dict[str, Callable[..., Interval]] = {
     "lt": _less,

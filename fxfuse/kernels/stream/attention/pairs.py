@@ -20,9 +20,9 @@ class Layout:
         self._axes = [axes_of(read.place) for read in program.reads]
         for step in program.steps:
             axes = set[int]().union(*map(self.axes_of, refs_in(step.args)))
-            self._axes.append(
-                axes | {self.attention.queries, self.attention.keys} if step.function == "skew" else axes
-            )
+            if step.function == "skew":
+                axes |= {self.attention.queries, self.attention.keys}
+            self._axes.append(axes)
 
     def axes_of(self, ref: Ref) -> set[int]:
         return self._axes[ref.number]
@@ -45,11 +45,8 @@ class Layout:
         return bool(step and step.function == "scores" and not self.is_small(ref))
 
     def products(self) -> list[Step]:
-        return [
-            step
-            for n, step in enumerate(self.program.steps, len(self.program.reads))
-            if self.is_product(Ref(n))
-        ]
+        numbered = enumerate(self.program.steps, len(self.program.reads))
+        return [step for number, step in numbered if self.is_product(Ref(number))]
 
     def tables(self) -> set[Ref]:
         """Those that the logits of each pair look something up in."""
@@ -57,7 +54,7 @@ class Layout:
         return {step.args["table"] for step in steps if step.function == "look_up"}
 
     def behind(self, ref: Ref) -> Iterator[tuple[Ref, Step | None]]:
-        """Itself and what it is made from, operands first. Reads, products, skews and small values get None."""
+        """Its operands, and then itself. Reads, products, skews and small values come with no step."""
         needed = {ref.number}
         for number in reversed(range(ref.number + 1)):
             if number in needed and (step := self._opened(Ref(number))):

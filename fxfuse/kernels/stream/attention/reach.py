@@ -45,9 +45,8 @@ def _blocks(pairs: Pairs, needed: Tensor) -> Iterator[Box]:
     for batch in boxes(batch_shape, max(min(heads, most // (min(rows, queries) * int(reach + 1))), 1)):
         own = table[tuple(span if size > 1 else slice(None) for span, size in zip(batch, table.shape))]
         entries = math.prod(map(length_of, batch))
-        for span, tiles in zip(
-            spans(queries, count * attention.tile), own.reshape(-1, *own.shape[-2:]).any(0)
-        ):
+        by_any_entry = np.logical_or.reduce(own.reshape(-1, *own.shape[-2:]))
+        for span, tiles in zip(spans(queries, count * attention.tile), by_any_entry):
             keys = _keys_of(tiles, pairs)
             step = even_step(length_of(span), most // (entries * length_of(keys)))
             for start in range(span.start, span.stop, step):

@@ -82,9 +82,8 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, dtype: to
     def four_dims(x: Tensor) -> Tensor:
         return x.expand(*batch, -1, -1).reshape(-1, batch[-1] if batch else 1, *x.shape[-2:])
 
-    out = F.scaled_dot_product_attention(
-        *(four_dims(x.to(dtype)) for x in (q, k, v)), four_dims(mask), scale=scale
-    )
+    q, k, v = (four_dims(x.to(dtype)) for x in (q, k, v))
+    out = F.scaled_dot_product_attention(q, k, v, four_dims(mask), scale=scale)
     return out.reshape(*batch, *out.shape[-2:])
 
 
@@ -113,11 +112,8 @@ class _Skew(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         margin = grads[0].shape[-2] - 1
-        return (
-            _sheared(F.pad(grads[0], (margin, margin)), 1, ctx.shape[-1], 0).sum_to_size(ctx.shape),
-            None,
-            None,
-        )
+        by_distance = _sheared(F.pad(grads[0], (margin, margin)), 1, ctx.shape[-1], 0)
+        return by_distance.sum_to_size(ctx.shape), None, None
 
 
 def _skew(x: Tensor, queries: int, keys: int) -> Tensor:

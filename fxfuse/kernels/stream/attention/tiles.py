@@ -39,7 +39,7 @@ def _extremes(x: Tensor, tile: int) -> list[Tensor]:
 
 @custom_op("tile_bounds")
 def tile_bounds(pairs: Tensor, tile: int) -> Tensor:
-    """The least and then the greatest value of each tile. Layers that share a mask share this pass over it."""
+    """The least and the greatest value of each tile. Layers that share a mask share this pass over it."""
     return torch.stack(_extremes(pairs, tile)).to(pairs.dtype).contiguous()
 
 

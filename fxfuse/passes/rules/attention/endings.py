@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,8 +16,9 @@ from fxfuse.ir.terms import AlongAxis, Choice, Element, Number, Pointwise, Reduc
 from fxfuse.ir.values import Op, Value
 from fxfuse.passes.algebra.product import product_of
 from fxfuse.passes.algebra.sources import holds, source_of_value
+from fxfuse.passes.lift.band_scores import BAND_APPLY
 from fxfuse.passes.lift.masks import Masks
-from fxfuse.passes.lift.origins import MOVES, producer
+from fxfuse.passes.lift.origins import MOVES, producer, values_behind
 from fxfuse.passes.lift.pointwise import CASTS
 from fxfuse.passes.lift.products import MATMULS
 from fxfuse.passes.lift.reductions import SOFTMAXES
@@ -25,6 +27,8 @@ from fxfuse.passes.rules.attention.logits import HIDDEN, Addend, LogitReader, Lo
 from fxfuse.passes.site import Site
 
 SDPA = "scaled_dot_product_attention"
+PRODUCTS = SDPA, BAND_APPLY, *MATMULS
+WEIGHTS = *SOFTMAXES, "exp"  # the ops that may turn logits into weights
 _DROPOUT, _NAN_TO_NUM = "dropout", "nan_to_num"  # an idle dropout is no op at all
 _ON_WEIGHTS = (_DROPOUT, _NAN_TO_NUM, "masked_fill", "where")
 
@@ -49,6 +53,11 @@ class Attention:
     @property
     def is_sdpa(self) -> bool:
         return self.op.name == SDPA
+
+
+def since_products(values: Iterable[Value], time: int) -> Iterator[tuple[Value, Op | None]]:
+    """The values and those behind them, back to the nearest products."""
+    return values_behind(values, time, lambda _, op: bool(op.name) and op.name not in PRODUCTS)
 
 
 def attention_at(site: Site, needs_values: bool = False) -> Attention | None:

@@ -1,4 +1,4 @@
-"""A model may build a whole mask to keep one row of it. At a graph break, that row would keep it all alive."""
+"""A model may build a whole mask to keep one row. At a graph break, that row would keep it all alive."""
 
 from __future__ import annotations
 

@@ -5,6 +5,7 @@ They then take the small tensors that define the mask. Where no rule removes it,
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,10 +18,7 @@ from fxfuse.ir.sizes import product
 from fxfuse.ir.values import Op, Value
 from fxfuse.kernels.snapshot import snapshot
 from fxfuse.passes.driver import Driver
-from fxfuse.passes.lift.origins import values_behind
-from fxfuse.passes.lift.products import MATMULS
-from fxfuse.passes.lift.reductions import SOFTMAXES
-from fxfuse.passes.rules.attention.endings import SDPA
+from fxfuse.passes.rules.attention.endings import SDPA, WEIGHTS, since_products
 from fxfuse.passes.shape_prop import annotate_new, fake_of
 
 _MOST_NODES, _SMALL_SHARE = 120, 4
@@ -47,23 +45,15 @@ class MovedMasks:
     def move_in(self) -> None:
         for outer in self._drivers:
             calls = [node for node in outer.module.graph.nodes if node in self._bodies]
-            found = [
-                (call, place, self._nodes_behind(outer, call, place))
-                for call in calls
-                for place in self._masks_of(call)
-            ]
-            for call, place, nodes in found:
+            masks = [(call, place) for call in calls for place in self._masks_of(call)]
+            for (call, place), nodes in {x: self._nodes_behind(outer, *x) for x in masks}.items():
                 if nodes:
                     self._move(outer, call, place, nodes)
 
     def finish(self) -> None:
         """From the innermost body, so that each sees what those within it still take."""
         for outer in reversed(self._drivers):
-            calls = [
-                node
-                for node in outer.module.graph.nodes
-                if any(x in self._moves for x in self._bodies.get(node, ()))
-            ]
+            calls = [x for x in outer.module.graph.nodes if self._moves.keys() & self._bodies.get(x, ())]
             for call in calls:
                 for body in self._bodies[call]:
                     for move in self._moves.get(body, ()):
@@ -78,28 +68,18 @@ class MovedMasks:
         for body in self._bodies[call]:
             inputs = [body.flow.value_of(x) for x in _placeholders(body)]
             for op in body.flow.ops:
-                if op.node in self._bodies:
-                    ends = [
-                        body.flow.value_of((operands_of_body(op.node) or ())[n])
-                        for n in self._masks_of(op.node)
-                    ]
-                else:
-                    ends = (
-                        [op["attn_mask"]]
-                        if op.name == SDPA
-                        else op.reads
-                        if op.name in (*SOFTMAXES, "exp")
-                        else []
-                    )
-                behind = values_behind(
-                    filter(None, ends), op.time, lambda _, x: bool(x.name) and x.name not in (SDPA, *MATMULS)
-                )
-                places.update(
-                    inputs.index(x)
-                    for x, _ in behind
-                    if x in inputs and x.ndim > 1 and not x.fake.requires_grad
-                )
+                behind = (x for x, _ in since_products(filter(None, self._logits_of(op, body)), op.time))
+                masks = (x for x in behind if x.ndim > 1 and not x.fake.requires_grad)
+                places.update(inputs.index(x) for x in masks if x in inputs)
         return sorted(places)
+
+    def _logits_of(self, op: Op, body: Driver) -> Sequence[Value | None]:
+        """What the op takes for a softmax."""
+        if op.node in self._bodies:
+            return [body.flow.value_of(_operands(op.node)[n]) for n in self._masks_of(op.node)]
+        if op.name == SDPA:
+            return [op["attn_mask"]]
+        return op.reads if op.name in WEIGHTS else []
 
     def _only_reads(self, op: Op, value: Value, driver: Driver) -> bool:
         """Whether the op is a call of bodies that neither write that memory nor return it."""
@@ -120,42 +100,18 @@ class MovedMasks:
 
     def _nodes_behind(self, outer: Driver, call: Node, place: int) -> list[Node]:
         """Those that make the mask from tensors that are far smaller, in order. Empty if there are none."""
-        flow, mask = outer.flow, (operands_of_body(call) or ())[place]
-
-        def count(value: Value) -> float:
-            return outer.symbols.example(product(value.shape)) or float("inf")
-
-        small, found, pending = count(flow.values[mask][0]) / _SMALL_SHARE, set[Node](), [mask]
-        for node in pending:
-            values, ops = flow.values[node], flow.ops_of(node)
-            if node in found:
-                continue
-            is_pure = (
-                flow.is_removable(node)
-                and all(x.name for x in ops)
-                and flow.modes[node].autocast == flow.modes[call].autocast
-            )
-            is_cheap = all(not x.is_inexact or not x.ndim or count(x) > small for x in values) or not any(
-                x.reads for x in ops
-            )
-            is_own = all(x.storage.values[0].op is not None and not x.fake.requires_grad for x in values)
-            if not (is_pure and is_cheap and is_own and (ops or values)):
-                is_leaf = isinstance(fake_of(node), (Tensor, torch.SymInt)) and not any(
-                    x.written for x in ops
-                )
-                if not is_leaf or any(count(x) > small or x.fake.requires_grad for x in values):
+        flow, mask = outer.flow, _operands(call)[place]
+        small, found, pending = _count(outer, flow.values[mask][0]) / _SMALL_SHARE, set[Node](), [mask]
+        for node in (x for x in pending if x not in found):
+            if not _can_be_repeated(outer, node, call, small):
+                if not _can_be_passed(outer, node, small):
                     return []
                 continue
+            writers = self._writers(outer, node, flow.times[call].start)
+            if writers is None:
+                return []
             found.add(node)
-            pending += node.all_input_nodes
-            for value in (*values, *(x for op in ops for x in op.written)):
-                earlier = [x for x in value.storage.uses() if not x.name and x.time <= flow.times[call].start]
-                if not all(self._only_reads(x, value, outer) for x in earlier):
-                    return []
-                writes = [x for x in value.storage.writes if x.name]
-                if any(x.time > flow.times[call].start for x in writes):
-                    return []
-                pending += [x.node for x in writes]
+            pending += [*node.all_input_nodes, *writers]
         nodes = [node for node in flow.times if node in found]
         for leaf in {x for node in nodes for x in node.all_input_nodes} - found:
             readers = [flow.times[x] for x in nodes if leaf in x.all_input_nodes]
@@ -163,8 +119,21 @@ class MovedMasks:
                 return []
         return nodes if len(nodes) <= _MOST_NODES else []
 
+    def _writers(self, outer: Driver, node: Node, time: int) -> list[Node] | None:
+        """Of the memory that the node makes or writes. None unless all are known, and done by that time."""
+        found = []
+        for value in (*outer.flow.values[node], *(x for op in outer.flow.ops_of(node) for x in op.written)):
+            unknown = [x for x in value.storage.uses() if not x.name and x.time <= time]
+            writes = [x for x in value.storage.writes if x.name]
+            if any(x.time > time for x in writes) or not all(
+                self._only_reads(x, value, outer) for x in unknown
+            ):
+                return None
+            found += [x.node for x in writes]
+        return found
+
     def _move(self, outer: Driver, call: Node, place: int, nodes: list[Node]) -> None:
-        operands = list(operands_of_body(call) or ())
+        operands = _operands(call)
         leaves: dict[Node, Node] = {}
         for node in nodes:
             leaves |= {
@@ -198,7 +167,7 @@ class MovedMasks:
         return self._copied.get((leaf, reader), leaf)
 
     def _drop_unused_operands(self, outer: Driver, call: Node) -> None:
-        operands, bodies = list(operands_of_body(call) or ()), self._bodies[call]
+        operands, bodies = _operands(call), self._bodies[call]
         moved = {move.placeholder for body in bodies for move in self._moves[body]}
         for place, own in reversed(list(enumerate(zip(*map(_placeholders, bodies))))):
             is_ours = own[0] in moved or operands[place] in self._copied.values()
@@ -212,8 +181,34 @@ class MovedMasks:
         outer.changed(call)
 
 
+def _operands(call: Node) -> list[Node]:
+    return list(operands_of_body(call) or ())
+
+
 def _placeholders(body: Driver) -> list[Node]:
     return [node for node in body.module.graph.nodes if node.op == "placeholder"]
+
+
+def _count(driver: Driver, value: Value) -> float:
+    return driver.symbols.example(product(value.shape)) or math.inf
+
+
+def _can_be_repeated(outer: Driver, node: Node, call: Node, small: float) -> bool:
+    """A small tensor of floats may have been dear to compute, so it is passed in instead."""
+    flow = outer.flow
+    values, ops = flow.values[node], flow.ops_of(node)
+    is_pure = flow.is_removable(node) and all(x.name for x in ops)
+    is_own = all(x.storage.values[0].op is not None and not x.fake.requires_grad for x in values)
+    is_data = any(x.is_inexact and x.ndim and _count(outer, x) <= small for x in values)
+    if not (is_pure and is_own and (ops or values)) or (is_data and any(x.reads for x in ops)):
+        return False
+    return flow.modes[node].autocast == flow.modes[call].autocast
+
+
+def _can_be_passed(outer: Driver, node: Node, small: float) -> bool:
+    is_small = all(_count(outer, x) <= small and not x.fake.requires_grad for x in outer.flow.values[node])
+    writes = any(x.written for x in outer.flow.ops_of(node))
+    return is_small and not writes and isinstance(fake_of(node), (Tensor, torch.SymInt))
 
 
 def _move_back_if_built(body: Driver, move: _Move) -> None:

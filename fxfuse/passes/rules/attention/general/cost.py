@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from fxfuse.ir.conditions import TRUE, all_of, any_of, without_flags
 from fxfuse.ir.findings import Decline
-from fxfuse.ir.index import axes_in
-from fxfuse.ir.terms import Element, Gathered
+from fxfuse.ir.index import Axis, axes_in
+from fxfuse.ir.terms import Element, Gathered, is_pointwise
 from fxfuse.kernels.attention.design import AttentionSizes, flash_cost, softmax_cost
 from fxfuse.kernels.stream.attention.design import rewritten_cost
 from fxfuse.passes.algebra.as_written import cost_as_written
+from fxfuse.passes.lift.masks import COMPARISONS
 from fxfuse.passes.prove.sample import Sample, point_at
-from fxfuse.passes.rules.attention.general.inlining import indices_in, terms_in
+from fxfuse.passes.rules.attention.general.inlining import contains, indices_in, terms_in
 from fxfuse.passes.rules.attention.general.match import Match, keeps_zero
 from fxfuse.passes.rules.attention.logits import LogitReader, Logits
 from fxfuse.passes.site import Site
@@ -34,15 +36,12 @@ class Estimate:
         self._mask = self._proved_mask()
         parts = list(terms_in(match.logits))
         self._pairs = [x for x in parts if isinstance(x, Element) and inliner.is_pairwise(x.index)]
-        self._is_looked_up = any(isinstance(x, Gathered) for x in parts) or any(
-            map(inliner.depends_on_distance_alone, self._pairs)
-        )
+        gathers = any(isinstance(x, Gathered) for x in parts)
+        self._is_looked_up = gathers or any(map(inliner.depends_on_distance_alone, self._pairs))
         self.share = self._visible_share() if keeps_zero(match.weights) else 1.0
-        counts = (site.count(axes_in(x)) for x in (match.batch, [inliner.query], [inliner.key]))
-        depth, value_depth = site.count(match.products[0].axes), site.count(match.value_depth.axes)
-        self.sizes = AttentionSizes(
-            *counts, depth, value_depth, match.root.dtype, site.needs_grad(site.value)
-        )  # type: ignore[call-arg]
+        dims = match.batch, [inliner.query], [inliner.key], match.products[0].loops, [match.value_depth]
+        counts = (site.count(axes_in(x)) for x in dims)
+        self.sizes = AttentionSizes._make((*counts, match.root.dtype, site.needs_grad(site.value)))
         self._scores = math.prod(self.sizes[:3])
 
     @property
@@ -58,11 +57,8 @@ class Estimate:
             return False
         levels = self._mask.cases if self._mask and not self._mask.addends else [(None, None)]
         may_be_finite = any(offset not in (0, -math.inf) for offset, _ in levels)
-        return (
-            may_be_finite
-            and not site.needs_grad(match.masked.value)
-            and (site.may_train(site.value) or site.machine.on_gpu)
-        )
+        may_differ = site.may_train(site.value) or site.machine.on_gpu
+        return may_be_finite and may_differ and not site.needs_grad(match.masked.value)
 
     def why_sdpa_stays(self) -> str | None:
         match = self._match
@@ -70,12 +66,9 @@ class Estimate:
             return None
         if match.masked is None:
             return "SDPA stores no scores here, and it has no mask tensor"
-        is_by_pair = (
-            match.inliner.is_pairwise(match.masked.index) and 0 not in match.masked.value.fake.stride()[-2:]
-        )
-        return (
-            None if is_by_pair else "SDPA stores no scores here, and its mask is no tensor of queries by keys"
-        )
+        if match.inliner.is_pairwise(match.masked.index) and 0 not in match.masked.value.fake.stride()[-2:]:
+            return None
+        return "SDPA stores no scores here, and its mask is no tensor of queries by keys"
 
     def describe(self) -> str:
         match = self._match
@@ -87,7 +80,8 @@ class Estimate:
             "dropout": match.dropout,
         }
         listed = " and ".join(name for name, has in traits.items() if has)
-        return f"attention of {self.sizes.queries} queries to {self.sizes.keys} keys{f', with {listed}' * bool(listed)}"
+        summary = f"attention of {self.sizes.queries} queries to {self.sizes.keys} keys"
+        return f"{summary}, with {listed}" if listed else summary
 
     def as_written(self) -> Cost:
         site, match, itemsize = self._site, self._match, self.sizes.dtype.itemsize
@@ -99,17 +93,12 @@ class Estimate:
             return cost_as_written(site, match.ops) + softmax + self._making_biases()
         cost, scores = flash_cost(site.machine, self.sizes), self._scores * itemsize
         if self._sdpa_stores_scores():
-            passes = (
-                loop_cost(site.machine, scores, scores)
-                .with_gradients(self.sizes.trains)
-                .repeated(_STORED_BY_SDPA)
-            )
-            cost += passes + replace(
-                holding(_STORED_BY_SDPA * scores), saved_bytes=scores * self.sizes.trains
-            )
+            one_pass = loop_cost(site.machine, scores, scores).with_gradients(self.sizes.trains)
+            held = replace(holding(_STORED_BY_SDPA * scores), saved_bytes=scores * self.sizes.trains)
+            cost += one_pass.repeated(_STORED_BY_SDPA) + held
         if match.masked:  # booleans become numbers
             size = site.count(match.masked.axes) * itemsize
-            is_made = match.masked.dtype == torch.bool or match.masked.value.storage.values[0].op is not None
+            is_made = match.masked.dtype == torch.bool or not _is_given(match.masked)
             held = replace(holding(size), saved_bytes=size * self.sizes.trains) if is_made else Cost()
             cost += loop_cost(site.machine, scores, size * is_made) + held
         return cost + self._making_biases()
@@ -125,9 +114,7 @@ class Estimate:
         """A mask is often shared by many layers, so only other products count."""
         match, site = self._match, self._site
         others = {
-            op
-            for op, term in match.inliner.opened
-            if any(x is y for x in terms_in(term) for y in match.products[1:])
+            op for op, term in match.inliner.opened if any(contains(term, x) for x in match.products[1:])
         }
         return cost_as_written(site, others - set(match.ops))
 
@@ -141,7 +128,7 @@ class Estimate:
         match, site = self._match, self._site
         reader = LogitReader(site, match.inliner.key)
         try:
-            return match.masked and reader.read_mask(match.masked)
+            return reader.read_mask(match.masked) if match.masked else None
         except Decline:
             return None
 
@@ -149,26 +136,25 @@ class Estimate:
         """A guess for the choice of a design. Which tiles are skipped is decided as the attention runs."""
         site, match, inliner = self._site, self._match, self._match.inliner
         cases = self._mask.cases.items() if self._mask else ()
-        visible = (
-            without_flags(any_of(when for level, when in cases if level.offset > _HIDES)) if cases else TRUE
-        )
+        shown = [when for level, when in cases if level.offset > _HIDES]
+        visible = without_flags(any_of(shown)) if cases else TRUE
         places = np.arange(_SAMPLES) / _SAMPLES, np.arange(_SAMPLES) * _GOLDEN % 1
-        points = {}
-        for loop, share in zip((inliner.query, inliner.key), places):
-            points |= point_at(site.facts, axes_in([loop]), (share * site.count(loop.axes)).astype(int))
+        points: dict[Axis, Any] = {}
+        for loop, place in zip((inliner.query, inliner.key), places):
+            points |= point_at(site.facts, axes_in([loop]), (place * site.count(loop.axes)).astype(int))
         share = float(np.mean(Sample(site.facts, points).holds(all_of([visible, match.within_band]))))
         return share * _SHOWN_BY_DATA if share > _SHOWN_BY_DATA and self._is_masked_by_data() else share
 
     def _is_masked_by_data(self) -> bool:
         """Whether a tensor that is given, or a comparison of two, may hide single pairs."""
-        inliner, is_given = self._match.inliner, lambda x: x.value.storage.values[0].op is None
         if any(
-            not x.value.is_inexact or (is_given(x) and not x.value.fake.requires_grad) for x in self._pairs
+            not x.value.is_inexact or (_is_given(x) and not x.value.fake.requires_grad) for x in self._pairs
         ):
             return not self._is_looked_up
-        return any(
-            getattr(x, "name", "") in ("eq", "ne", "lt", "le", "gt", "ge")
-            and inliner.is_pairwise(indices_in(x))
-            and any(isinstance(y, Element) for y in terms_in(x))
-            for x in terms_in(self._match.logits)
-        )
+        comparisons = (x for x in terms_in(self._match.logits) if is_pointwise(x, *COMPARISONS))
+        of_pairs = (x for x in comparisons if self._match.inliner.is_pairwise(indices_in(x)))
+        return any(isinstance(part, Element) for x in of_pairs for part in terms_in(x))
+
+
+def _is_given(element: Element) -> bool:
+    return element.value.storage.values[0].op is None

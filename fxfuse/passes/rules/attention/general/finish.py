@@ -15,36 +15,26 @@ from fxfuse.passes.driver import Driver
 from fxfuse.passes.edit.sharing import share_masks
 from fxfuse.passes.shape_prop import fake_of
 
-_KINDS = ("attention", "window_attention", "rel_pos")
+_FASTER = "window_attention", "rel_pos"
 
 
 def finish_attention(drivers: Sequence[Driver], findings: Findings, old: Collection[Node]) -> None:
-    rewritten = {(x.file, x.line, x.kind) for x in findings.rewrites}
     # Once this rule has taken an attention, why a faster case did not is no news.
-    findings.declined = (
-        [
-            x
-            for x in dict.fromkeys(findings.declined)
-            if not (x.kind in _KINDS[1:] and (x.file, x.line, "attention") in rewritten)
-        ]
-        if any(kind == "attention" for *_, kind in rewritten)
-        else findings.declined
-    )
+    taken = {(x.file, x.line) for x in findings.rewrites if x.kind == "attention"}
+    findings.declined = [
+        x for x in findings.declined if x.kind not in _FASTER or (x.file, x.line) not in taken
+    ]
     for driver in drivers:
-        calls = [
-            x
-            for x in driver.module.graph.find_nodes(op="call_function", target=torch.ops.fxfuse.stream)
-            if x not in old
-        ]
+        streams = driver.module.graph.find_nodes(op="call_function", target=torch.ops.fxfuse.stream)
+        calls = [x for x in streams if x not in old]
         attentions = {x: found for x in calls if (found := Program.from_text(str(x.args[2])).attention)}
         if sum(bool(x.bounds) for x in attentions.values()) > 1:
             with driver.editing() as editor:
                 share_masks(editor, old)
             driver.remove_dead_code()
         for call, attention in attentions.items():
-            if attention.kernel == SDPA or (
-                attention.kernel == FLEX and can_compile_flex(fake_of(call)[0].device)
-            ):
+            kernel, device = attention.kernel, fake_of(call)[0].device
+            if kernel == SDPA or (kernel == FLEX and can_compile_flex(device)):
                 call.target = fused_attention
                 driver.changed(call)
 

@@ -24,6 +24,7 @@ from fxfuse.ir.terms import (
     Position,
     Reduce,
     Term,
+    is_pointwise,
     is_sum,
 )
 from fxfuse.ir.values import Op
@@ -40,7 +41,7 @@ _MOST_OPENED, _DEPTH, _MOST_PIECES, _MOST_CASES = 200, 48, 4, 2
 Special = Callable[[Element], Term | None]
 
 
-def parts_of(term: Term) -> Iterable[Term]:
+def _parts_of(term: Term) -> Iterable[Term]:
     if isinstance(term, Gathered):
         return (Position(x) if isinstance(x, Index) else x for x in term.index)
     return [term.body] if isinstance(term, Reduce) else term.operands if isinstance(term, Pointwise) else ()
@@ -51,16 +52,30 @@ def terms_in(term: Term) -> Iterator[Term]:
     pending, seen = [term], {id(term)}
     for each in pending:
         yield each
-        new = {id(x): x for x in parts_of(each) if id(x) not in seen}
+        new = {id(x): x for x in _parts_of(each) if id(x) not in seen}
         pending += new.values()
         seen.update(new)
 
 
 def indices_in(term: Term) -> Iterator[Index]:
     for each in terms_in(term):
-        yield from (
-            each.index if isinstance(each, Element) else [each.index] if isinstance(each, Position) else ()
-        )
+        if isinstance(each, Element):
+            yield from each.index
+        elif isinstance(each, Position):
+            yield each.index
+
+
+def contains(term: Term, part: Term | None) -> bool:
+    return any(x is part for x in terms_in(term))
+
+
+def is_of_scores(term: Term) -> bool:
+    return any(isinstance(x, Reduce) or is_pointwise(x, "softmax", "dropout") for x in terms_in(term))
+
+
+def keyed_factor(scores: Reduce) -> Term:
+    assert isinstance(scores.body, Pointwise)
+    return scores.body.operands[1]
 
 
 def size_of_loop(loop: Index) -> Size:
@@ -117,9 +132,8 @@ class Inliner:
         if isinstance(condition, NotNegative):
             return Pointwise("ge", (Position(condition.index), Number(0)), torch.bool)
         if isinstance(condition, Flag):
-            return Pointwise(
-                "ne" if condition.wanted else "eq", (self.inline(condition.element), Number(0)), torch.bool
-            )
+            operands = self.inline(condition.element), Number(0)
+            return Pointwise("ne" if condition.wanted else "eq", operands, torch.bool)
         name = "and" if isinstance(condition, AllOf) else "or"
         parts = [*map(self.condition, condition.parts)] or [constant(name == "and", torch.bool)]
         return functools.reduce(lambda x, y: Pointwise(name, (x, y), torch.bool), parts)
@@ -128,9 +142,10 @@ class Inliner:
         strays = not all(entry.within(size) for entry, size in zip(element.index, element.value.shape))
         self.strays |= strays
         is_pairwise = self.is_pairwise(element.index)
-        if not (element.value.fake.requires_grad or (element.value.is_inexact and not is_pairwise)):
-            if (position := position_of(self._positions, element)) is not None and position.axes:
-                return Pointwise("cast", (Position(position),), element.dtype)
+        is_data = element.value.fake.requires_grad or (element.value.is_inexact and not is_pairwise)
+        position = None if is_data else position_of(self._positions, element)
+        if position is not None and position.axes:
+            return Pointwise("cast", (Position(position),), element.dtype)
         if not is_pairwise or len(self.opened) > _MOST_OPENED or self._depth > _DEPTH:
             return element
         if not element.value.is_view and (cases := self._by_quotient(element)):
@@ -147,33 +162,26 @@ class Inliner:
         return term
 
     def _is_better_read(self, element: Element, term: Term, strays: bool) -> bool:
-        """A small table is cheaper to look up once. Out of range, a step such as `log` could spoil a gradient."""
-        site, kinds = self.site, {type(x) for x in terms_in(term)}
-        if Reduce in kinds or any(isinstance(x, Pointwise) and x.name == "softmax" for x in terms_in(term)):
-            return False
-        size = product(element.value.shape)
+        """A small table is cheaper to look up once. Out of range, a `log` could spoil a gradient."""
+        site, size = self.site, product(element.value.shape)
         is_small = isinstance(size, int) and size <= site.facts.example(product(site.value.shape))
-        return is_small and ((Gathered in kinds and not site.options.force) or strays)
+        gathers = any(isinstance(x, Gathered) for x in terms_in(term)) and not site.options.force
+        return is_small and (gathers or strays) and not is_of_scores(term)
 
     def _by_quotient(self, element: Element) -> Term | None:
         """A pad and a view shift each row by its number. That gives a quotient with one value, or two."""
         facts = self.site.facts
-        for atom in (
-            x for entry in element.index for x in entry.terms if isinstance(x, (Quotient, Remainder))
-        ):
+        atoms = (x for entry in element.index for x in entry.terms if isinstance(x, (Quotient, Remainder)))
+        for atom in (x for x in atoms if self.is_pairwise([x.inner])):
             whole = nearest_multiple(facts, atom)
             rest = atom.inner - whole * atom.divisor
             least, most = (end // facts.example(atom.divisor) for end in value_range(facts, rest))
-            rest, whole = rest - least * atom.divisor, whole + least
-            is_few = self.is_pairwise([atom.inner]) and most - least < _MOST_CASES
-            if (
-                is_few
-                and set(whole.axes).isdisjoint(self.key.axes)
-                and facts.within(rest, (most - least + 1) * atom.divisor)
-            ):
+            rest, whole, count = rest - least * atom.divisor, whole + least, most - least + 1
+            is_by_row = set(whole.axes).isdisjoint(self.key.axes)
+            if count <= _MOST_CASES and is_by_row and facts.within(rest, count * atom.divisor):
                 cases = [
                     self.inline(_with_quotient(element, atom, whole + n, rest - n * atom.divisor))
-                    for n in range(most - least + 1)
+                    for n in range(count)
                 ]
                 wraps = self.condition(not_negative(rest - atom.divisor))
                 return cases[0] if len(cases) == 1 else where(wraps, cases[1], cases[0], element.dtype)
@@ -187,9 +195,9 @@ class Inliner:
         if isinstance(term, Pointwise):
             operands = [self._term(x, op, term.dtype) for x in term.operands]
             is_real = not term.dtype.is_complex and not any(x.dtype.is_complex for x in op.reads)
-            return (
-                replace(term, operands=tuple(filter(None, operands))) if is_real and all(operands) else None
-            )
+            if not (is_real and all(operands)):
+                return None
+            return replace(term, operands=tuple(filter(None, operands)))
         if isinstance(term, Choice):
             return self._choice(term, op, dtype)
         if isinstance(term, Gathered):
@@ -212,22 +220,18 @@ class Inliner:
         return then and otherwise and where(picks, then, otherwise, dtype)
 
     def _product(self, total: Reduce) -> Term | None:
-        """The query's factor comes first. The other goes with the key, or with its distance from the query."""
+        """The query's factor comes first. The other goes with the key, or with its distance."""
         found = product_behind(self.site, total)
         if not found or len(found.factors) != 2 or found.divisors or found.is_scaled:
             return None
         if not found.summed:
             return Pointwise("mul", tuple(map(self.inline, found.factors)), total.dtype)
         for q, k in (found.factors, found.factors[::-1]):
-            if not set(q.axes).isdisjoint(self.key.axes) or any(
-                x not in y.axes for x in found.summed for y in (q, k)
-            ):
+            if set(q.axes) & set(self.key.axes) or not set(found.summed) <= set(q.axes) & set(k.axes):
                 continue
             keyed = self.inline(k) if self.is_pairwise(k.index) else before_repeats(self.site, k)
-            has_product = any(isinstance(x, Reduce) for x in terms_in(keyed))
-            if not self.is_pairwise(indices_in(keyed)) or (
-                self.depends_on_distance_alone(keyed) and not has_product
-            ):
+            is_relative = self.is_pairwise(indices_in(keyed))
+            if not is_relative or (self.depends_on_distance_alone(keyed) and not is_of_scores(keyed)):
                 scores = Reduce(found.loops, Pointwise("mul", (q, keyed), total.dtype), total.dtype, True)
                 self.opened += [(op, scores) for op in found.ops]
                 return scores
@@ -238,7 +242,7 @@ def _with_quotient(element: Element, atom: Quotient | Remainder, whole: Index, r
     known = {Quotient(atom.inner, atom.divisor): whole, Remainder(atom.inner, atom.divisor): rest}
 
     def simplified(entry: Index) -> Index:
-        terms = (known.get(x, Index.of(x)) * times for x, times in entry.terms.items())  # type: ignore[arg-type]
+        terms = (known.get(x, Index.of(x)) * times for x, times in entry.terms.items())
         return sum(terms, Index(entry.constant))
 
     return replace(element, index=tuple(map(simplified, element.index)))

@@ -13,7 +13,7 @@ from fxfuse.ir.conditions import TRUE, Condition, in_range, negation, not_negati
 from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import Index, axes_in, radix_axes
 from fxfuse.ir.sizes import product, tidy
-from fxfuse.ir.terms import Element, Number, Pointwise, Reduce, Term, is_sum
+from fxfuse.ir.terms import Element, Number, Pointwise, Reduce, Term, is_literal_zero, is_pointwise, is_sum
 from fxfuse.ir.values import Op
 from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.passes.algebra.product import product_of
@@ -27,7 +27,9 @@ from fxfuse.passes.rules.attention.endings import SDPA, sdpa_operands
 from fxfuse.passes.rules.attention.general.inlining import (
     Inliner,
     constant,
+    contains,
     indices_in,
+    keyed_factor,
     size_of_loop,
     terms_in,
     where,
@@ -38,6 +40,7 @@ from fxfuse.passes.rules.attention.operands import before_repeats
 from fxfuse.passes.site import Site, describe
 
 _MOST_SINKS = 4
+_ONLY_A_PART = "only a part of its weights goes to these values"
 _NO_PRODUCT = "its logits are not made from a product of queries and keys in this graph"
 
 
@@ -80,11 +83,13 @@ class Match:
 
         def rank(total: Reduce) -> tuple[bool, int]:
             axes = set(axes_in(indices_in(total))) - set(total.axes)
-            return self.inliner.is_pairwise(indices_in(total.body.operands[1])), -self.inliner.site.count(
-                axes
-            )  # type: ignore[union-attr]
+            return self.is_relative(total), -self.inliner.site.count(axes)
 
         return sorted(found, key=rank)
+
+    def is_relative(self, scores: Reduce) -> bool:
+        """Whether each query meets a vector for each distance, and not one for each key."""
+        return self.inliner.is_pairwise(indices_in(keyed_factor(scores)))
 
 
 def match_at(site: Site) -> Match | None:
@@ -95,28 +100,22 @@ def match_at(site: Site) -> Match | None:
     if op.name == BAND_APPLY:
         return _of_band(site, root, op)
     total, divisor, ops = site.reader.define(root), None, [op]
-    if (
-        isinstance(total, Pointwise)
-        and total.name == "div"
-        and all(isinstance(x, Element) for x in total.operands)
-    ):
-        weighted, divisor = site.reader.follow(total.operands[0]), total.operands[1]  # type: ignore[arg-type]
-        total = site.reader.define(weighted)
+    if is_pointwise(total, "div"):
+        weighted, by = total.operands
+        if not (isinstance(weighted, Element) and isinstance(by, Element)):
+            return None
+        total, divisor = site.reader.define(site.reader.follow(weighted)), by
         ops = [*site.reader.passed]
     factors = product_of(total) if is_sum(total) else None
-    if (
-        not (factors and len(factors.factors) == 2 and factors.summed)
-        or factors.divisors
-        or factors.is_scaled
-    ):
+    if not factors or len(factors.factors) != 2 or factors.divisors or factors.is_scaled:
         return None
     first_decline = None
-    for weights, values in (factors.factors, factors.factors[::-1]):
+    for weights, values in (factors.factors, factors.factors[::-1]) if factors.summed else ():
         values = before_repeats(site, values)
         for query in _queries(site, weights, values):
             try:
                 reading = _Reading(site, root, query, flat(factors.summed), values, ops)
-                if found := reading.match(weights, divisor):  # type: ignore[arg-type]
+                if found := reading.match(weights, divisor):
                     return found
                 break
             except Decline as decline:
@@ -128,8 +127,8 @@ def match_at(site: Site) -> Match | None:
 
 def _queries(site: Site, weights: Element, values: Element) -> Iterator[Index]:
     """The dims of the weights that the values lack. All but one are heads that share keys, or a batch."""
-    dims = [x for x in weights.index if radix_axes(x) and set(x.axes).isdisjoint(values.axes)]
-    return (flat(axes_in([x])) for x in sorted(reversed(dims), key=lambda x: -site.count(x.axes)))
+    dims = [x for x in weights.index[::-1] if radix_axes(x) and set(x.axes).isdisjoint(values.axes)]
+    return (flat(axes_in([x])) for x in sorted(dims, key=lambda x: -site.count(x.axes)))
 
 
 class _Reading:
@@ -152,7 +151,7 @@ class _Reading:
             term = found and self._marked(found)
         else:
             term = inliner.inline(weights)
-        if not (term and (softmax := self.softmax)) or not _holds(term, self._marker):
+        if not (term and (softmax := self.softmax)) or not contains(term, self._marker):
             return None
         inliner.special, op = lambda _: None, softmax.ops[-1]
         masked, after = softmax.logit(softmax.position), len(inliner.opened)
@@ -161,51 +160,33 @@ class _Reading:
         if band:
             logits = where(inliner.condition(within), logits, constant(-math.inf, masked.dtype), masked.dtype)
         row = (*weights.index, inliner.query, inliner.key)
-        match = Match(
-            self._root,
-            inliner,
-            op,
-            row,
-            self._values,
-            softmax.dtype,
-            logits,
-            term,
-            masked,
-            within_band=within,
-        )
-        match.sinks = [] if band else self._sinks(softmax)
+        match = Match(self._root, inliner, op, row, self._values, softmax.dtype, logits, term, masked)
+        match.sinks, match.within_band = [] if band else self._sinks(softmax), within
         if not match.products or not set(inliner.key.axes) <= set(self._values.axes):
             escapes = any(isinstance(x, Element) and x.value.escapes and x.value.op for x in terms_in(logits))
-            raise Decline(
-                "other code also reads the scores, so they would still be built" if escapes else _NO_PRODUCT,
-                op,
-            )
+            raise Decline(also_read("scores") if escapes else _NO_PRODUCT, op)
         if len(self._dropouts) > 1:
             raise Decline("its weights pass through several dropouts", op)
         match.dropout = next(iter(self._dropouts), None)
-        of_weights = {*(x for x, y in inliner.opened[:after] if _holds(y, self._marker)), *self._ends}
-        of_scores = {x for x, y in inliner.opened if _holds(y, match.products[0])}
+        of_weights = {*(x for x, y in inliner.opened[:after] if contains(y, self._marker)), *self._ends}
+        of_scores = {x for x, y in inliner.opened if contains(y, match.products[0])}
         match.ops = [*of_scores, *softmax.ops, *of_weights]
         ends = {site.ops[-1]}
         for what, own, later in (("weights", {op, *of_weights}, ends), ("scores", set(match.ops), ends)):
             if reader := other_reader(site, own - ends, later):
-                raise Decline(f"{describe(reader)} also reads the {what}, so they would still be built", op)
+                raise Decline(also_read(what, describe(reader)), op)
         return match
 
     def _special(self, element: Element) -> Term | None:
         op = producer(element.value, element.time)
-        if (
-            op
-            and op.name == "dropout"
-            and op.result is element.value
-            and self._site.reader.may_look_through(op, element)
-        ):
+        is_dropout = op and op.name == "dropout" and op.result is element.value
+        if op and is_dropout and self._site.reader.may_look_through(op, element):
             kept = self.inliner.inline(Element(op.first, element.index, op.time))
-            if not _holds(kept, self._marker):
+            if not contains(kept, self._marker):
                 return None
             _require_drawable(self._site, op, op["p"], op.first.fake)
             self._dropouts.append(op)
-            self.inliner.opened.append((op, term := dropped(kept, element, op["p"], element.dtype)))
+            self.inliner.opened.append((op, term := _dropped(kept, element, op["p"], element.dtype)))
             return term
         found = None if self.softmax else softmax_of(self._site, element)
         return found and self._marked(found)
@@ -226,22 +207,20 @@ class _Reading:
         if first.axes or not (isinstance(count, int) and isinstance(first.constant, int)):
             raise Decline("its weights are rearranged on their way to the values", softmax.ops[-1])
         if not 0 <= first.constant <= count <= _MOST_SINKS:
-            raise Decline("only a part of its weights goes to these values", softmax.ops[-1])
+            raise Decline(_ONLY_A_PART, softmax.ops[-1])
         places = (n if n < first.constant else n + size_of_loop(key) for n in range(count))
         sinks = [site.reader.follow(softmax.logit(Index(place))) for place in places]
-        if any(
-            site.facts.example(product(x.value.shape)) > count * site.count(softmax.logit(Index()).axes)
-            for x in sinks
-        ):
-            raise Decline("only a part of its weights goes to these values", softmax.ops[-1])
+        rows = site.count(softmax.logit(Index()).axes)
+        if any(site.facts.example(product(x.value.shape)) > count * rows for x in sinks):
+            raise Decline(_ONLY_A_PART, softmax.ops[-1])
         return sinks
 
 
-def _holds(term: Term, part: Term | None) -> bool:
-    return any(x is part for x in terms_in(term))
+def also_read(what: str, by: str = "other code") -> str:
+    return f"{by} also reads the {what}, so they would still be built"
 
 
-def dropped(weights: Term, survivors: Element, p: object, dtype: torch.dtype) -> Term:
+def _dropped(weights: Term, survivors: Element, p: object, dtype: torch.dtype) -> Term:
     """The element says which of the dropout's numbers is meant."""
     return Pointwise("dropout", (weights, survivors, Number(p)), dtype)
 
@@ -281,7 +260,7 @@ def _of_band(site: Site, root: Element, apply: Op) -> Match | None:
 def keeps_zero(term: Term) -> bool:
     """Whether it is zero wherever the softmax is."""
     if not isinstance(term, Pointwise):
-        return isinstance(term, Number) and isinstance(term.value, (int, float)) and term.value == 0
+        return is_literal_zero(term)
     if term.name in ("cast", "dropout", "nan_to_num", "neg", "div"):
         return keeps_zero(term.operands[0])
     if term.name == "where":
@@ -292,7 +271,7 @@ def keeps_zero(term: Term) -> bool:
 def _of_sdpa(site: Site, op: Op) -> Match | None:
     if (found := sdpa_operands(site, op)) is None or not found.row[-1].axes:
         return None
-    *batch, query = found.row
+    query = found.row[-1]
     inliner, dtype, wide = Inliner(site, query, found.key), found.root.dtype, wide_dtype(found.root.dtype)
     factors = found.q, before_repeats(site, found.k)
     scores = Reduce((found.depth,), Pointwise("mul", factors, dtype), wide, True)
@@ -310,20 +289,7 @@ def _of_sdpa(site: Site, op: Op) -> Match | None:
     if drops:
         _require_drawable(site, op, op["dropout_p"], op.first.fake.new_empty(1))
         every = replace(site.value, shape=(*site.value.shape[:-1], size_of(op["key"].shape[-2])))
-        weights = dropped(weights, Element(every, row, op.time), op["dropout_p"], wide)
+        weights = _dropped(weights, Element(every, row, op.time), op["dropout_p"], wide)
     values = before_repeats(site, found.v)
-    return Match(
-        found.root,
-        inliner,
-        op,
-        row,
-        values,
-        wide,
-        logits,
-        weights,
-        found.mask,
-        [],
-        mask,
-        op if drops else None,
-        [op],
-    )
+    match = Match(found.root, inliner, op, row, values, wide, logits, weights, found.mask)
+    return replace(match, sdpa_mask=mask, dropout=op if drops else None, ops=[op])

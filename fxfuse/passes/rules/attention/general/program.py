@@ -14,16 +14,17 @@ from fxfuse.internals.aten import name_of_operator, out_of_place
 from fxfuse.ir.cuts import Cut
 from fxfuse.ir.index import Atom, Axis, Extreme, Index, Quotient, axes_in
 from fxfuse.ir.program import Attention, Count, Program, Ref, Schedule
-from fxfuse.ir.sizes import product
-from fxfuse.ir.terms import Element, Gathered, Number, Pointwise, Position, Reduce, Term
+from fxfuse.ir.sizes import Size
+from fxfuse.ir.terms import Element, Gathered, Number, Pointwise, Position, Reduce, Term, is_pointwise
 from fxfuse.ir.values import Op
 from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.passes.edit.dropout import drawn, draws_as_eager
 from fxfuse.passes.edit.emitter import Emitter, Labeled
 from fxfuse.passes.edit.tables import Tables
 from fxfuse.passes.edit.writer import Writer
+from fxfuse.passes.lift.masks import COMPARISONS
 from fxfuse.passes.prove.diagonals import flat
-from fxfuse.passes.rules.attention.general.inlining import indices_in, size_of_loop, terms_in
+from fxfuse.passes.rules.attention.general.inlining import indices_in, is_of_scores, size_of_loop, terms_in
 from fxfuse.passes.rules.attention.general.match import Match, keeps_zero
 from fxfuse.passes.site import Site
 
@@ -44,26 +45,22 @@ def _compared_positions(term: Pointwise) -> list[Term] | None:
         x.operands[0] if isinstance(x, Pointwise) and (x.name, x.dtype) == ("cast", torch.int64) else x
         for x in term.operands
     ]
-    are_whole = all(
-        isinstance(x, Position)
-        or (isinstance(x, Number) and type(x.value) is int and abs(x.value) < _MOST_NARROW)
-        for x in sides
-    )
-    return sides if term.name in ("lt", "le", "gt", "ge", "eq", "ne") and are_whole else None
+    return sides if term.name in COMPARISONS and all(map(_is_whole, sides)) else None
+
+
+def _is_whole(term: Term) -> bool:
+    if isinstance(term, Number):
+        return type(term.value) is int and abs(term.value) < _MOST_NARROW
+    return isinstance(term, Position)
 
 
 class ProgramWriter:
     def __init__(self, site: Site, match: Match) -> None:
-        self._site, self._match, self._inliner, self._device = (
-            site,
-            match,
-            match.inliner,
-            site.value.fake.device,
-        )
-        inliner = match.inliner
+        self._site, self._match, self._device = site, match, site.value.fake.device
+        self._inliner = inliner = match.inliner
         everything = [x for term in (match.logits, match.weights) for x in terms_in(term)]
         self._by_distance = {id(x) for x in everything if self._is_table_of_distances(x)}
-        is_skewed = any(isinstance(x, Reduce) and self._is_relative(x) for x in everything)
+        is_skewed = any(isinstance(x, Reduce) and match.is_relative(x) for x in everything)
         self._batch, self._has_distances = match.batch, bool(self._by_distance) or is_skewed
         self._axes = [*self._batch, inliner.query, inliner.key, *[inliner.distance] * self._has_distances]
         self.writer = Writer(list(map(size_of_loop, self._axes)), site.facts, self._device)
@@ -72,7 +69,7 @@ class ProgramWriter:
         self.masks: dict[Ref, None] = {}  # the reads of queries by keys that take no gradient
 
     def program(self, schedule: Schedule, calls_sdpa: bool) -> Program:
-        match, writer, (*_, query, key) = self._match, self.writer, self._scores[:2]
+        match, writer, (query, key, _) = self._match, self.writer, self._scores
         dtype = match.root.dtype
         logits, sink = self._of(match.logits, self._scores), self._sink()
         v = self._read(match.values, _Frame(key, match.value_depth), dtype)
@@ -95,58 +92,38 @@ class ProgramWriter:
         attention = Attention(
             len(self._batch), self._has_distances, logits, sink, match.dtype, match.is_sdpa, may_skip
         )
-        program = writer.program(
-            replace(schedule, steps=(1,) * len(self._axes), least_steps=(1,) * len(self._axes)), attention
-        )
-        return replace(
-            program, results=(replace(program.results[0], is_differentiable=self._site.mode.grad),)
-        )
+        ones = (1,) * len(self._axes)
+        program = writer.program(replace(schedule, steps=ones, least_steps=ones), attention)
+        result = replace(program.results[0], is_differentiable=self._site.mode.grad)
+        return replace(program, results=(result,))
 
     def result(self, emit: Emitter, tensor: Tensor) -> Labeled:
         dims = [*self._batch, self._inliner.query, self._match.value_depth]
         return emit.ungrouped(tensor, [axes_in([dim]) for dim in dims])
 
     def _scale(self) -> Any:
-        scaled = next(
-            x
-            for x in terms_in(self._match.logits)
-            if isinstance(x, Pointwise) and x.operands[0] is self._match.products[0]
-        )
+        products = (x for x in terms_in(self._match.logits) if is_pointwise(x, "mul"))
+        scaled = next(x for x in products if x.operands[0] is self._match.products[0])
         return self._of(scaled.operands[1], self._scores)
 
     def _sink(self) -> Ref | None:
-        sinks = [
-            self.writer.step(
-                "cast", x=self._read(x, self._scores), dtype=self._match.dtype, device=self._device
-            )
-            for x in self._match.sinks
-        ]
+        reads = (self._read(x, self._scores) for x in self._match.sinks)
+        sinks = [self.writer.step("cast", x=x, dtype=self._match.dtype, device=self._device) for x in reads]
         while len(sinks) > 1:
             sinks.append(self.writer.step("aten::logaddexp.default", self=sinks.pop(), other=sinks.pop()))
         return sinks[0] if sinks else None
 
     def _is_table_of_distances(self, term: Term) -> bool:
         """Such a term is computed once for each distance in a block, and not once for each pair."""
-        parts, inliner = list(terms_in(term)), self._inliner
-        looks_up = any(
-            isinstance(x, (Element, Gathered)) and inliner.is_pairwise(indices_in(x)) for x in parts
-        )
-        is_of_scores = any(
-            isinstance(x, Reduce) or getattr(x, "name", "") in ("softmax", "dropout") for x in parts
-        )
-        return (
-            looks_up
-            and not is_of_scores
-            and inliner.depends_on_distance_alone(term)
-            and not self._is_dropouts(term)
-        )
+        if is_of_scores(term) or self._is_dropouts(term):
+            return False
+        reads = (x for x in terms_in(term) if isinstance(x, (Element, Gathered)))
+        looks_up = any(self._inliner.is_pairwise(indices_in(x)) for x in reads)
+        return looks_up and self._inliner.depends_on_distance_alone(term)
 
     def _is_dropouts(self, term: Term) -> bool:
-        drops = (x for x in terms_in(self._match.weights) if isinstance(x, Pointwise) and x.name == "dropout")
+        drops = (x for x in terms_in(self._match.weights) if is_pointwise(x, "dropout"))
         return any(x.operands[1] is term for x in drops)
-
-    def _is_relative(self, total: Reduce) -> bool:
-        return self._inliner.is_pairwise(indices_in(total.body.operands[1]))  # type: ignore[union-attr]
 
     def _of(self, term: Term, frame: _Frame) -> Any:
         if (key := (id(term), frame)) not in self._known:
@@ -163,7 +140,7 @@ class ProgramWriter:
         if isinstance(term, Reduce):
             q, k = self._factors(term)
             scores = self.writer.step("scores", q=q, k=k, dtype=term.dtype)
-            return self._skewed(scores) if self._is_relative(term) else scores
+            return self._skewed(scores) if self._match.is_relative(term) else scores
         if isinstance(term, (Element, Gathered)):
             return self._looked_up(term, frame)
         assert isinstance(term, Pointwise)
@@ -202,14 +179,12 @@ class ProgramWriter:
     def _factors(self, total: Reduce) -> tuple[Ref, Ref]:
         assert isinstance(total.body, Pointwise) and isinstance(q := total.body.operands[0], Element)
         k, dtype, depth, inliner = total.body.operands[1], total.body.dtype, flat(total.axes), self._inliner
-        if self._is_relative(total):
+        if self._match.is_relative(total):
             keyed = self._of(k, _Frame(inliner.distance, depth, True))
+        elif isinstance(k, Element):
+            keyed = self._read(k, _Frame(inliner.key, depth), dtype)
         else:
-            keyed = (
-                self._read(k, _Frame(inliner.key, depth), dtype)
-                if isinstance(k, Element)
-                else self._of(k, _Frame(inliner.key, depth))
-            )
+            keyed = self._of(k, _Frame(inliner.key, depth))
         return self._read(q, _Frame(inliner.query, depth), dtype), keyed
 
     def _skewed(self, x: Ref) -> Ref:
@@ -250,12 +225,7 @@ class ProgramWriter:
             )
         pairs = {x: n for x, n in index.terms.items() if inliner.is_pairwise([Index.of(x)])}
         keys = Index(
-            0,
-            {
-                x: n
-                for x, n in index.terms.items()
-                if x not in pairs and set(Index.of(x).axes) & set(inliner.key.axes)
-            },
+            0, {x: n for x, n in index.terms.items() if x not in pairs and self._has_key(Index.of(x))}
         )
         terms = [self._index(x, frame, dtype) for x in (index - keys - Index(0, pairs), keys) if x != Index()]
         terms += [
@@ -263,6 +233,9 @@ class ProgramWriter:
             for x, n in pairs.items()
         ]
         return functools.reduce(lambda x, y: self._pointwise("add", [x, y], dtype), terms)
+
+    def _has_key(self, index: Index) -> bool:
+        return not set(index.axes).isdisjoint(self._inliner.key.axes)
 
     def _atom(self, atom: Atom, frame: _Frame, dtype: torch.dtype) -> Ref:
         assert not isinstance(atom, Axis)
@@ -291,33 +264,30 @@ class ProgramWriter:
         )
         is_view = rest.is_plain and {*inliner.query.axes, *inliner.key.axes} <= set(rest.axes)
         if inliner.is_pairwise(rest.index) and not (is_view and all(map(facts.within, rest.index, shape))):
-            picked = sorted(
-                {*picked, *(dim for dim, x in enumerate(rest.index) if set(x.axes) & set(inliner.key.axes))}
-            )
+            picked = sorted({*picked, *(dim for dim, x in enumerate(rest.index) if self._has_key(x))})
         whole = {dim: Index.over(shape[dim]) for dim in picked}
         element = replace(rest, index=tuple(whole.get(dim, x) for dim, x in enumerate(entries)))
         table = self._read(element, frame, whole=list(whole.values()), source=source)
-        if not picked:
-            if (
-                inliner.is_pairwise(element.index)
-                and isinstance(term, Element)
-                and not self._is_dropouts(term)
-            ):
-                self.masks |= {} if self._site.needs_grad(term.value) else {table: None}
-            return table
-        indices = []
-        for dim in picked:
-            entry, last = entries[dim], self.writer.count(shape[dim] - 1)
-            index = (
-                self._index(entry, frame, torch.int64) if isinstance(entry, Index) else self._of(entry, frame)
-            )
-            if isinstance(entry, Index) or inliner.strays:
-                least = 0 if isinstance(entry, Index) else self.writer.count(-shape[dim])
-                index = self._pointwise(
-                    "minimum", [self._pointwise("maximum", [index, least], torch.int64), last], torch.int64
-                )
-            indices.append(index)
-        return self.writer.step("look_up", table=table, indices=indices)
+        if picked:
+            indices = [self._in_range(entries[dim], shape[dim], frame) for dim in picked]
+            return self.writer.step("look_up", table=table, indices=indices)
+        is_mask = isinstance(term, Element) and not (
+            self._is_dropouts(term) or self._site.needs_grad(term.value)
+        )
+        if is_mask and inliner.is_pairwise(element.index):
+            self.masks[table] = None
+        return table
+
+    def _in_range(self, entry: Index | Term, size: Size, frame: _Frame) -> Ref:
+        """A block computes both branches of a choice, so the one that is not taken must be safe to read."""
+        if isinstance(entry, Index):
+            index, least = self._index(entry, frame, torch.int64), self.writer.count(0)
+        elif self._inliner.strays:
+            index, least = self._of(entry, frame), self.writer.count(-size)
+        else:
+            return self._of(entry, frame)
+        raised = self._pointwise("maximum", [index, least], torch.int64)
+        return self._pointwise("minimum", [raised, self.writer.count(size - 1)], torch.int64)
 
     def _read(
         self,
@@ -353,9 +323,8 @@ class ProgramWriter:
         whole: Sequence[Index] = (),
     ) -> Ref:
         axes = set(axes_in(indices))
-        dims = [Index() if axes.isdisjoint(dim.axes) else dim for dim in (*self._batch, *frame[:2])] + [
-            *whole
-        ]
+        dims = [Index() if axes.isdisjoint(dim.axes) else dim for dim in (*self._batch, *frame[:2])]
+        dims += whole
 
         def tensor(emit: Emitter) -> Tensor:
             found = emit.grouped(labeled(emit), [axes_in([dim]) for dim in dims])
@@ -364,7 +333,7 @@ class ProgramWriter:
         return self.writer.read((key, frame), tensor, *self._placed(dims))
 
     def _placed(self, dims: Sequence[Index]) -> tuple[list[Any], frozenset[Cut]]:
-        shape = [product(axis.size for axis in dim.axes) for dim in dims]
+        shape = list(map(size_of_loop, dims))
         cuts = (
             Cut(self._axes.index(x), dim, 1, shape[dim])
             for dim, x in enumerate(dims)

@@ -16,14 +16,13 @@ from fxfuse.kernels.stream.attention.design import BLOCKS, FLEX, FLEX_TILE, tile
 from fxfuse.kernels.stream.attention.fused import kernel_for
 from fxfuse.kernels.stream.attention.tiles import tile_bounds
 from fxfuse.passes.edit.emitter import Emitter, Labeled
-from fxfuse.passes.lift.band_scores import BAND_APPLY
 from fxfuse.passes.lift.origins import values_behind
 from fxfuse.passes.lift.pointwise import DIVIDES
 from fxfuse.passes.lift.products import MATMULS
 from fxfuse.passes.lift.reductions import SOFTMAXES
-from fxfuse.passes.rules.attention.endings import SDPA
+from fxfuse.passes.rules.attention.endings import PRODUCTS, SDPA, WEIGHTS, since_products
 from fxfuse.passes.rules.attention.general.cost import Estimate
-from fxfuse.passes.rules.attention.general.match import Match, match_at
+from fxfuse.passes.rules.attention.general.match import Match, also_read, match_at
 from fxfuse.passes.rules.attention.general.program import ProgramWriter
 from fxfuse.passes.site import Proposal, Site
 from fxfuse.planner.blocks import block_bytes
@@ -32,7 +31,7 @@ from fxfuse.units import MIB, in_bytes
 
 _LEAST_SCORES_BYTES = 2 * MIB
 _OPERANDS = 4  # queries, keys, values and the result
-_ENDS = (SDPA, BAND_APPLY, *MATMULS, *DIVIDES)
+_ENDS = *PRODUCTS, *DIVIDES
 
 
 def attention_before_bands(site: Site) -> Proposal | None:
@@ -56,9 +55,9 @@ def unstreamed_attention(site: Site) -> Proposal | None:
         match = _match(site) if site.ops[-1].name in _ENDS and _suits_a_stream(site) else None
     except Decline:  # `attention` has said so
         return None
-    return (
-        _proposal(site, match, estimate) if match and (estimate := Estimate(site, match)).is_dense else None
-    )
+    if match and (estimate := Estimate(site, match)).is_dense:
+        return _proposal(site, match, estimate)
+    return None
 
 
 def _match(site: Site) -> Match | None:
@@ -67,7 +66,7 @@ def _match(site: Site) -> Match | None:
         return None
     match = match_at(site)
     if match is None and softmax.name in SOFTMAXES and _escapes(site, softmax):
-        raise Decline("other code also reads the weights, so they would still be built", softmax)
+        raise Decline(also_read("weights"), softmax)
     return match
 
 
@@ -102,18 +101,12 @@ def _softmax_behind(site: Site) -> Op | None:
         return end
     reads = end.reads
     if end.name in DIVIDES:
-        behind = (
-            op
-            for _, op in values_behind(reads[:1], end.time, lambda _, op: op.is_view)
-            if op and op.name in MATMULS
-        )
-        if (matmul := next(behind, None)) is None or len(reads) != 2:
+        behind = values_behind(reads[:1], end.time, lambda _, op: op.is_view)
+        matmul = next((op for _, op in behind if op and op.name in MATMULS), None)
+        if matmul is None or len(reads) != 2:
             return None
         reads = matmul.reads
-    ops = values_behind(
-        reads, end.time, lambda _, op: bool(op.name) and op.name not in (SDPA, BAND_APPLY, *MATMULS)
-    )
-    return next((op for _, op in ops if op and op.name in (*SOFTMAXES, "exp")), None)
+    return next((op for _, op in since_products(reads, end.time) if op and op.name in WEIGHTS), None)
 
 
 def _escapes(site: Site, softmax: Op) -> bool:
@@ -152,13 +145,10 @@ def _planned(site: Site, writer: ProgramWriter, estimate: Estimate) -> Program:
 def _built(site: Site, match: Match, writer: ProgramWriter, program: Program, emit: Emitter) -> Labeled:
     assert program.attention is not None
     inputs = [given(emit) for given in writer.writer.inputs.values()]
-    inputs += [
-        tile_bounds(inputs[program.reads[n].input].detach(), program.attention.tile)
-        for n, _ in program.attention.bounds
-    ]
+    masks = [inputs[program.reads[number].input] for number, _ in program.attention.bounds]
+    inputs += [tile_bounds(mask.detach(), program.attention.tile) for mask in masks]
     if match.dropout:
         site.flow.unpin({match.dropout.node})
-    (result,) = torch.ops.fxfuse.stream(
-        inputs, list(map(emit.size, writer.writer.sizes)), program.to_text(), []
-    )
+    sizes = list(map(emit.size, writer.writer.sizes))
+    (result,) = torch.ops.fxfuse.stream(inputs, sizes, program.to_text(), [])
     return writer.result(emit, result)

@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 import torch
 
-from fxfuse.ir.index import Index, axes_in, bind
-from fxfuse.ir.terms import AlongAxis, Element, Pointwise, Reduce, Term
+from fxfuse.ir.index import Index, bind
+from fxfuse.ir.terms import AlongAxis, Element, Reduce, Term, is_pointwise
 from fxfuse.ir.values import Op
 from fxfuse.passes.lift.origins import producer
 from fxfuse.passes.lift.reader import Reader
 from fxfuse.passes.rules.attention.logits import before_shift
 from fxfuse.passes.site import Site
+
+Row = tuple[Element, Index, Index]  # the logits, their loop and the position
 
 
 class Softmax(NamedTuple):
@@ -31,17 +33,16 @@ class Softmax(NamedTuple):
 def softmax_of(site: Site, element: Element) -> Softmax | None:
     reader = Reader(site.mode, site.facts, site.value)
     term, last = reader.define(element), producer(element.value, element.time)
+    found: Row | None = None
     if isinstance(term, AlongAxis) and term.name == "softmax":
         found = term.operands[0], term.loops[0], term.position[0]
-    elif _is(term, "div"):
-        found = _normalised(reader, *term.operands)  # type: ignore[union-attr]
-    elif _is(term, "exp"):
-        found = _from_log(reader, _defined(reader, term.operands[0]))  # type: ignore[union-attr]
-    else:
+    elif is_pointwise(term, "div"):
+        found = _normalised(reader, *term.operands)
+    elif is_pointwise(term, "exp"):
+        found = _from_log(reader, _defined(reader, term.operands[0]))
+    if found is None or last is None:
         return None
-    return (
-        found and last and _unshifted(site, Softmax(*found, element.dtype, (*reader.passed - {last}, last)))
-    )
+    return _unshifted(site, Softmax(*found, element.dtype, (*reader.passed - {last}, last)))
 
 
 def softmax_divided_later(site: Site, numerator: Element, divisor: Element) -> Softmax | None:
@@ -51,13 +52,6 @@ def softmax_divided_later(site: Site, numerator: Element, divisor: Element) -> S
     return found and _unshifted(site, Softmax(*found, numerator.dtype, (*reader.passed, site.ops[-1])))
 
 
-Row = tuple[Element, Index, Index]  # the logits, their loop and the position
-
-
-def _is(term: Term | None, name: str) -> bool:
-    return isinstance(term, Pointwise) and term.name == name
-
-
 def _defined(reader: Reader, term: Term) -> Term | None:
     return reader.define(reader.follow(term)) if isinstance(term, Element) else None
 
@@ -65,7 +59,7 @@ def _defined(reader: Reader, term: Term) -> Term | None:
 def _normalised(reader: Reader, numerator: Term, divisor: Term) -> Row | None:
     found = _within_reduction(reader, numerator, divisor, "sum")
     power = found and reader.define(found[0])
-    if not (found and isinstance(power, Pointwise) and power.name == "exp"):
+    if not (found and is_pointwise(power, "exp")):
         return None
     return (power.operands[0], *found[1:]) if isinstance(power.operands[0], Element) else None
 
@@ -73,7 +67,7 @@ def _normalised(reader: Reader, numerator: Term, divisor: Term) -> Row | None:
 def _from_log(reader: Reader, term: Term | None) -> Row | None:
     if isinstance(term, AlongAxis) and term.name == "log_softmax":
         return term.operands[0], term.loops[0], term.position[0]
-    if isinstance(term, Pointwise) and term.name == "sub":
+    if is_pointwise(term, "sub"):
         return _within_reduction(reader, term.operands[0], term.operands[1], "logsumexp")
     return None
 
@@ -94,11 +88,8 @@ def _within_reduction(reader: Reader, entry: Term, reduced: Term, name: str) -> 
 
 
 def _unshifted(site: Site, softmax: Softmax) -> Softmax:
-    dims = [
-        dim
-        for dim, entry in enumerate(softmax.logits.index)
-        if set(entry.axes) & set(axes_in([softmax.loop]))
-    ]
+    along = set(softmax.loop.axes)
+    dims = [dim for dim, entry in enumerate(softmax.logits.index) if along & set(entry.axes)]
     if len(dims) != 1:
         return softmax
     logits, shift = before_shift(site, softmax.logits, dims[0])
