@@ -144,7 +144,7 @@ class Model(NamedTuple):
     passes: tuple[bool, ...] = (False, True)
 
 
-_BANDS = "band", "window_attention"
+_BANDS = "band", "window_attention", "attention"
 _LONGFORMER = (32, 64, 8, 1, 50), (2048, 768, 512, 1, 1000), (4096, 768, 512, 12, 50265)
 MODELS: Mapping[str, Model] = {
     "esmfold2_outer": Model(("outer_linear",), esmfold2_outer, (12, 9), (192, 128), (768, 512), 1.4),

@@ -42,7 +42,8 @@ def _panel(axes: Axes, rows: Sequence[Comparison], names: list[str]) -> None:
 
 def draw(machines: Sequence[Results], path: Path) -> None:
     panels = [
-        [x for x in comparisons(each, "kernels", "models") if x.speed_over(x.stock)] for each in machines
+        [x for x in comparisons(each, "kernels", "attention", "models") if x.speed_over(x.stock)]
+        for each in machines
     ]
     names = list(dict.fromkeys(row.case.name for rows in panels for row in rows))
     figure = Figure(figsize=(8 * len(machines), 2 + 0.3 * len(names)), layout="constrained")

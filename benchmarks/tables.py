@@ -110,7 +110,7 @@ def _main_table(results: Results) -> Iterator[str]:
             _rewrites(row),
         ]
 
-    if rows := comparisons(results, "kernels", "streams", "models"):
+    if rows := comparisons(results, "kernels", "attention", "streams", "models"):
         yield (
             "Times are in ms. *Stock* is the faster of eager and torch.compile, and *best* includes "
             "the code written by hand. Bold marks a loss of more than 5% and 20 µs. The goal is over "

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from benchmarks import kernels, longest, sweep
+from benchmarks import attention, kernels, longest, sweep
 from benchmarks.__main__ import main
 from benchmarks.case import OURS, Setting
 from benchmarks.report import END, START
@@ -25,13 +25,21 @@ def test_code_written_by_hand_computes_what_its_workload_does():
     assert len(errors) >= 30 and max(errors.values()) < 1e-5, errors
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("name", attention.ROWS)
+def test_flex_attention_by_hand_computes_what_its_workload_does(name):
+    row = attention.ROWS[name]
+    subject = row.builder(*row.tiny)
+    step = Step(subject.args, {}, [], False)
+    assert largest_error(step(row.flex), step(subject.model)) < 1e-5
+
+
 @pytest.mark.parametrize("size", ["cpu", "gpu"])
 def test_the_sweep_has_a_hundred_shapes_of_all_kinds(size):
     names = {case.name for case in sweep.cases(Setting(size, "cpu"))}
     assert len(names) >= 100
-    assert {kernels.ROWS[name.split(":")[0]].kind for name in names} == set(KINDS) - {
-        "stream"
-    }  # it has a suite
+    with_own_suites = {"attention", "stream"}
+    assert {kernels.ROWS[name.split(":")[0]].kind for name in names} == set(KINDS) - with_own_suites
 
 
 @pytest.mark.parametrize(("limit", "found"), [(5000, 4608), (700, 640), (10, None)])

@@ -48,6 +48,18 @@ class WindowAttention(Block):
         return (q @ k.mT / 4).masked_fill(too_far, float("-inf")).softmax(-1) @ v
 
 
+class BiasedAttention(Block):
+    def __init__(self):
+        super().__init__()
+        self.by_distance = nn.Parameter(torch.randn(7))
+
+    def mix(self, q, k, v):
+        position = torch.arange(q.shape[1], device=q.device)
+        gap = position[:, None] - position
+        scores = q @ k.mT / 4 + self.by_distance[gap.clamp(0, 6)]
+        return scores.masked_fill(gap < 0, -1e9).softmax(-1) @ v
+
+
 class RelPosAttention(Block):
     """Each token is a row of a grid, and each half of its channels a cell."""
 
@@ -87,6 +99,7 @@ MODELS = {
     "outer_linear": OuterProduct,
     "band": Band,
     "window_attention": WindowAttention,
+    "attention": BiasedAttention,
     "rel_pos": RelPosAttention,
     "segment": SegmentScale,
     "stream": PairMean,

@@ -268,7 +268,6 @@ NOT_BANDS = {
     "mirrored": (lambda q, k, keep: near(q, k).flip(0), "more than the distance"),
     "by_head": (lambda q, k, keep: near(q, k, torch.arange(4)[:, None, None]), "more than the distance"),
     "queries": (lambda q, k, keep: near(q, k) & keep[1, :, None], "differ from query to query"),
-    "values": (lambda q, k, keep: q[..., :1] > k[..., None, :, 0], "not computed from positions"),
 }
 
 
@@ -278,6 +277,13 @@ def test_masks_that_are_no_band(name):
     assert_declined(
         lambda q, k, v, keep: attend(q, k, v, mask(q, k, keep), LOWEST), *qkv(), padding(), reason=reason
     )
+
+
+def test_a_mask_from_values_is_no_near_miss():
+    rewritten = rewritten_like_eager(
+        lambda q, k, v: attend(q, k, v, q[..., :1] > k[..., None, :, 0], LOWEST), *qkv(), attention=True
+    )
+    assert rewritten.kinds == ["attention"] and not rewritten.reasons(KIND)
 
 
 def two_masks(q, k, v, keep):

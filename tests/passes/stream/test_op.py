@@ -161,7 +161,9 @@ STORED = (
 def test_a_program_of_version_1_runs():
     x, y = torch.randn(5, 3), torch.randn(3, 7)
     assert_close(torch.ops.fxfuse.stream([x, y], [5], STORED, [])[0], (x @ y).amax(-1))
-    assert json.loads(Program.from_text(STORED).to_text()) == json.loads(STORED)
+    stored = json.loads(STORED)
+    stored["program"]["Program"].append(None)  # it is no attention
+    assert json.loads(Program.from_text(STORED).to_text()) == stored
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ from fxfuse.ir.terms import (
 from fxfuse.ir.values import Op
 from fxfuse.kernels.dtypes import DTYPES
 from fxfuse.passes.lift.integers import position_of
+from fxfuse.passes.lift.masks import COMPARISONS
 from fxfuse.passes.lift.origins import producer
 from fxfuse.passes.lift.reader import Reader
 from fxfuse.passes.prove.sample import nearest_multiple, value_range
@@ -38,6 +39,7 @@ from fxfuse.passes.rules.attention.scores import product_behind
 from fxfuse.passes.site import Site
 
 _MOST_OPENED, _DEPTH, _MOST_PIECES, _MOST_CASES = 200, 48, 4, 2
+_ALWAYS_DEFINED = "add", "sub", "mul", "cast", "where", "and", "or", "not", *COMPARISONS
 Special = Callable[[Element], Term | None]
 
 
@@ -166,7 +168,8 @@ class Inliner:
         site, size = self.site, product(element.value.shape)
         is_small = isinstance(size, int) and size <= site.facts.example(product(site.value.shape))
         gathers = any(isinstance(x, Gathered) for x in terms_in(term)) and not site.options.force
-        return is_small and (gathers or strays) and not is_of_scores(term)
+        may_fail = any(isinstance(x, Pointwise) and x.name not in _ALWAYS_DEFINED for x in terms_in(term))
+        return is_small and (gathers or (strays and may_fail)) and not is_of_scores(term)
 
     def _by_quotient(self, element: Element) -> Term | None:
         """A pad and a view shift each row by its number. That gives a quotient with one value, or two."""
