@@ -154,7 +154,7 @@ def is_sum(term: Term | None) -> TypeGuard[Reduce]:
     return isinstance(term, Reduce) and term.name == "sum"
 
 
-def is_pointwise(term: Term | None, *names: str) -> TypeGuard[Pointwise]:
+def applies(term: Term | None, *names: str) -> TypeGuard[Pointwise]:
     return isinstance(term, Pointwise) and term.name in names
 
 

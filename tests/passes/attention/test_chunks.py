@@ -91,11 +91,19 @@ def test_by_default_at_a_real_size(function):
     assert any(x.kind.endswith("attention") for x in report.rewrites), report
 
 
-def test_a_step_that_fails_outside_the_band_spoils_no_gradient():
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, column: x / (column + 1),
+        lambda x, column: x * (column + 0.5).log(),
+        lambda x, column: x + 9 // (column + 1),
+    ],
+)
+def test_a_step_that_fails_outside_the_band_spoils_no_gradient(change):
     def attend(q, k, v):
         keys, values = (F.pad(x, (0, 0, 2, 2)).unfold(2, 5, 1) for x in (k, v))
         key = torch.arange(24)[:, None] + torch.arange(-2, 3)
-        scores = (q[..., None, :] @ keys)[..., 0, :] / (torch.arange(5) + 1)
+        scores = change((q[..., None, :] @ keys)[..., 0, :], torch.arange(5))
         weights = scores.masked_fill((key < 0) | (key > 23), -math.inf).softmax(-1)
         return (values @ weights[..., None])[..., 0]
 

@@ -12,7 +12,7 @@ import torch
 from fxfuse.ir.conditions import TRUE, all_of, any_of, without_flags
 from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import Axis, axes_in
-from fxfuse.ir.terms import Element, Gathered, is_pointwise
+from fxfuse.ir.terms import Element, Gathered, applies
 from fxfuse.kernels.attention.design import AttentionSizes, flash_cost, softmax_cost
 from fxfuse.kernels.stream.attention.design import rewritten_cost
 from fxfuse.passes.algebra.as_written import cost_as_written
@@ -151,7 +151,7 @@ class Estimate:
             not x.value.is_inexact or (_is_given(x) and not x.value.fake.requires_grad) for x in self._pairs
         ):
             return not self._is_looked_up
-        comparisons = (x for x in terms_in(self._match.logits) if is_pointwise(x, *COMPARISONS))
+        comparisons = (x for x in terms_in(self._match.logits) if applies(x, *COMPARISONS))
         of_pairs = (x for x in comparisons if self._match.inliner.is_pairwise(indices_in(x)))
         return any(isinstance(part, Element) for x in of_pairs for part in terms_in(x))
 

@@ -11,7 +11,17 @@ from dataclasses import replace
 
 import torch
 
-from fxfuse.ir.conditions import FALSE, TRUE, AllOf, Condition, Flag, NotNegative, not_negative
+from fxfuse.ir.conditions import (
+    FALSE,
+    TRUE,
+    AllOf,
+    Condition,
+    Flag,
+    NotNegative,
+    all_of,
+    in_range,
+    not_negative,
+)
 from fxfuse.ir.index import Index, Quotient, Remainder, bind
 from fxfuse.ir.sizes import Size, product
 from fxfuse.ir.terms import (
@@ -24,13 +34,12 @@ from fxfuse.ir.terms import (
     Position,
     Reduce,
     Term,
-    is_pointwise,
+    applies,
     is_sum,
 )
 from fxfuse.ir.values import Op
 from fxfuse.kernels.dtypes import DTYPES
 from fxfuse.passes.lift.integers import position_of
-from fxfuse.passes.lift.masks import COMPARISONS
 from fxfuse.passes.lift.origins import producer
 from fxfuse.passes.lift.reader import Reader
 from fxfuse.passes.prove.sample import nearest_multiple, value_range
@@ -39,7 +48,20 @@ from fxfuse.passes.rules.attention.scores import product_behind
 from fxfuse.passes.site import Site
 
 _MOST_OPENED, _DEPTH, _MOST_PIECES, _MOST_CASES = 200, 48, 4, 2
-_ALWAYS_DEFINED = "add", "sub", "mul", "cast", "where", "and", "or", "not", *COMPARISONS
+_ALWAYS_FINITE = (
+    "add",
+    "sub",
+    "mul",
+    "neg",
+    "abs",
+    "cast",
+    "where",
+    "maximum",
+    "minimum",
+    "tanh",
+    "nan_to_num",
+)
+_DIVISIONS = "div", "floor_divide", "trunc_divide", "remainder"
 Special = Callable[[Element], Term | None]
 
 
@@ -72,7 +94,7 @@ def contains(term: Term, part: Term | None) -> bool:
 
 
 def is_of_scores(term: Term) -> bool:
-    return any(isinstance(x, Reduce) or is_pointwise(x, "softmax", "dropout") for x in terms_in(term))
+    return any(isinstance(x, Reduce) or applies(x, "softmax", "dropout") for x in terms_in(term))
 
 
 def keyed_factor(scores: Reduce) -> Term:
@@ -141,8 +163,7 @@ class Inliner:
         return functools.reduce(lambda x, y: Pointwise(name, (x, y), torch.bool), parts)
 
     def _inlined(self, element: Element) -> Term:
-        strays = not all(entry.within(size) for entry, size in zip(element.index, element.value.shape))
-        self.strays |= strays
+        self.strays |= bool(_unsure_bounds(element))
         is_pairwise = self.is_pairwise(element.index)
         is_data = element.value.fake.requires_grad or (element.value.is_inexact and not is_pairwise)
         position = None if is_data else position_of(self._positions, element)
@@ -157,19 +178,18 @@ class Inliner:
         if self.depends_on_distance_alone(element):
             return element
         op, defined = producer(element.value, element.time), self.site.reader.define(element)
-        term = defined and op and self._term(defined, op, element.dtype)
-        if not (term and op) or self._is_better_read(element, term, strays):
+        term = defined and op and self._term(_made_safe(defined, element), op, element.dtype)
+        if not (term and op) or self._is_better_read(element, term):
             return element
         self.opened.append((op, term))
         return term
 
-    def _is_better_read(self, element: Element, term: Term, strays: bool) -> bool:
-        """A small table is cheaper to look up once. Out of range, a `log` could spoil a gradient."""
+    def _is_better_read(self, element: Element, term: Term) -> bool:
+        """A small table is cheaper to look up once."""
         site, size = self.site, product(element.value.shape)
         is_small = isinstance(size, int) and size <= site.facts.example(product(site.value.shape))
         gathers = any(isinstance(x, Gathered) for x in terms_in(term)) and not site.options.force
-        may_fail = any(isinstance(x, Pointwise) and x.name not in _ALWAYS_DEFINED for x in terms_in(term))
-        return is_small and (gathers or (strays and may_fail)) and not is_of_scores(term)
+        return is_small and gathers and not is_of_scores(term)
 
     def _by_quotient(self, element: Element) -> Term | None:
         """A pad and a view shift each row by its number. That gives a quotient with one value, or two."""
@@ -239,6 +259,29 @@ class Inliner:
                 self.opened += [(op, scores) for op in found.ops]
                 return scores
         return None
+
+
+def _unsure_bounds(element: Element) -> list[Condition]:
+    return [in_range(x, size) for x, size in zip(element.index, element.value.shape) if not x.within(size)]
+
+
+def _made_safe(term: Term, element: Element) -> Term:
+    """A block also computes elements that do not exist. An inf or NaN there would reach the gradients."""
+    bounds = _unsure_bounds(element)
+    if (
+        not (bounds and isinstance(term, Pointwise))
+        or term.name in _ALWAYS_FINITE
+        or term.dtype == torch.bool
+    ):
+        return term
+
+    def safe(x: Term) -> Term:
+        if not (isinstance(x, Element) and x.value.ndim):
+            return x
+        return Choice(all_of(bounds), x, constant(0.5 if x.value.is_inexact else 1, x.dtype))
+
+    kept = term.operands[: term.name in _DIVISIONS]
+    return replace(term, operands=(*kept, *map(safe, term.operands[len(kept) :])))
 
 
 def _with_quotient(element: Element, atom: Quotient | Remainder, whole: Index, rest: Index) -> Element:

@@ -13,7 +13,7 @@ from fxfuse.ir.conditions import TRUE, Condition, in_range, negation, not_negati
 from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import Index, axes_in, radix_axes
 from fxfuse.ir.sizes import product, tidy
-from fxfuse.ir.terms import Element, Number, Pointwise, Reduce, Term, is_literal_zero, is_pointwise, is_sum
+from fxfuse.ir.terms import Element, Number, Pointwise, Reduce, Term, applies, is_literal_zero, is_sum
 from fxfuse.ir.values import Op
 from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.passes.algebra.product import product_of
@@ -100,7 +100,7 @@ def match_at(site: Site) -> Match | None:
     if op.name == BAND_APPLY:
         return _of_band(site, root, op)
     total, divisor, ops = site.reader.define(root), None, [op]
-    if is_pointwise(total, "div"):
+    if applies(total, "div"):
         weighted, by = total.operands
         if not (isinstance(weighted, Element) and isinstance(by, Element)):
             return None

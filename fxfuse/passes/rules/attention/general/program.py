@@ -15,7 +15,7 @@ from fxfuse.ir.cuts import Cut
 from fxfuse.ir.index import Atom, Axis, Extreme, Index, Quotient, axes_in
 from fxfuse.ir.program import Attention, Count, Program, Ref, Schedule
 from fxfuse.ir.sizes import Size
-from fxfuse.ir.terms import Element, Gathered, Number, Pointwise, Position, Reduce, Term, is_pointwise
+from fxfuse.ir.terms import Element, Gathered, Number, Pointwise, Position, Reduce, Term, applies
 from fxfuse.ir.values import Op
 from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.passes.edit.dropout import drawn, draws_as_eager
@@ -102,7 +102,7 @@ class ProgramWriter:
         return emit.ungrouped(tensor, [axes_in([dim]) for dim in dims])
 
     def _scale(self) -> Any:
-        products = (x for x in terms_in(self._match.logits) if is_pointwise(x, "mul"))
+        products = (x for x in terms_in(self._match.logits) if applies(x, "mul"))
         scaled = next(x for x in products if x.operands[0] is self._match.products[0])
         return self._of(scaled.operands[1], self._scores)
 
@@ -122,7 +122,7 @@ class ProgramWriter:
         return looks_up and self._inliner.depends_on_distance_alone(term)
 
     def _is_dropouts(self, term: Term) -> bool:
-        drops = (x for x in terms_in(self._match.weights) if is_pointwise(x, "dropout"))
+        drops = (x for x in terms_in(self._match.weights) if applies(x, "dropout"))
         return any(x.operands[1] is term for x in drops)
 
     def _of(self, term: Term, frame: _Frame) -> Any:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from fxfuse.ir.index import Index, bind
-from fxfuse.ir.terms import AlongAxis, Element, Reduce, Term, is_pointwise
+from fxfuse.ir.terms import AlongAxis, Element, Reduce, Term, applies
 from fxfuse.ir.values import Op
 from fxfuse.passes.lift.origins import producer
 from fxfuse.passes.lift.reader import Reader
@@ -36,9 +36,9 @@ def softmax_of(site: Site, element: Element) -> Softmax | None:
     found: Row | None = None
     if isinstance(term, AlongAxis) and term.name == "softmax":
         found = term.operands[0], term.loops[0], term.position[0]
-    elif is_pointwise(term, "div"):
+    elif applies(term, "div"):
         found = _normalised(reader, *term.operands)
-    elif is_pointwise(term, "exp"):
+    elif applies(term, "exp"):
         found = _from_log(reader, _defined(reader, term.operands[0]))
     if found is None or last is None:
         return None
@@ -59,7 +59,7 @@ def _defined(reader: Reader, term: Term) -> Term | None:
 def _normalised(reader: Reader, numerator: Term, divisor: Term) -> Row | None:
     found = _within_reduction(reader, numerator, divisor, "sum")
     power = found and reader.define(found[0])
-    if not (found and is_pointwise(power, "exp")):
+    if not (found and applies(power, "exp")):
         return None
     return (power.operands[0], *found[1:]) if isinstance(power.operands[0], Element) else None
 
@@ -67,7 +67,7 @@ def _normalised(reader: Reader, numerator: Term, divisor: Term) -> Row | None:
 def _from_log(reader: Reader, term: Term | None) -> Row | None:
     if isinstance(term, AlongAxis) and term.name == "log_softmax":
         return term.operands[0], term.loops[0], term.position[0]
-    if is_pointwise(term, "sub"):
+    if applies(term, "sub"):
         return _within_reduction(reader, term.operands[0], term.operands[1], "logsumexp")
     return None
 
