@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
 )
 from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from fxfuse.internals.fakes import is_ordinary, storage_key, tensors_in, tree_leaves, tree_map_only
 
@@ -89,13 +90,14 @@ def backward_reads_data(target: Any, args: Any, kwargs: Any, result: Any) -> boo
     is_pure = not any(x._schema.is_mutable or torch.Tag.nondeterministic_seeded in x.tags for x in overloads)
     if not (is_pure and isinstance(result, FakeTensor) and result.requires_grad):
         return False
-    with result.fake_mode, torch.enable_grad():
+    environment: Any = result.fake_mode.shape_env
+    with result.fake_mode, environment.ignore_fresh_unbacked_symbols(), torch.enable_grad():
         args, kwargs = tree_map_only(
             Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), (args, kwargs)
         )
         out, leaves = target(*args, **kwargs), [x for x in tensors_in((args, kwargs)) if x.requires_grad]
         try:
             torch.autograd.grad(out, leaves, torch.empty_like(out), allow_unused=True)
-        except (DataDependentOutputException, DynamicOutputShapeException):
+        except (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode):
             return True
     return False

@@ -6,7 +6,7 @@ import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -45,6 +45,13 @@ def in_clean_thread(make: Callable[[], Made]) -> Made:
 
     threading.Thread(target=run).start()  # an executor refuses work once the main thread has ended
     return outcome.result()
+
+
+def rounding_as_eager() -> AbstractContextManager[None]:
+    """While tracing and compiling. Inductor otherwise keeps 16-bit values in fp32 between fused ops."""
+    from torch._inductor import config
+
+    return config.patch(emulate_precision_casts=True)
 
 
 def torchs_decompositions(*names: str) -> dict[Any, Callable[..., Any]]:

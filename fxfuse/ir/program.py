@@ -111,7 +111,7 @@ class Attention:
     queries: int  # the number of their axis
     has_distances: bool
     logits: Ref
-    sink: Ref | None  # one more logit of each row
+    sink: Ref | None  # more logits of each row, along its last dim
     dtype: torch.dtype  # of the softmax
     is_safe: bool  # a row of -inf gives zeros, and not NaN
     may_skip: bool  # a weight of zero stays zero on its way to the values

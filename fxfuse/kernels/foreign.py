@@ -21,30 +21,57 @@ from fxfuse.kernels.registry import custom_op
 _calls: list[Callable[..., Tensor]] = []  # an op takes a function only by its number
 
 
+def _generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    return torch.get_device_module(device).default_generators[device.index]
+
+
+@custom_op("foreign_forward")
+def _forward(inputs: list[Tensor], call: int) -> tuple[Tensor, Tensor]:
+    """Also gives the random state, in case the op draws numbers without saying so."""
+    state = _generator(inputs[0].device).get_state()
+    return _calls[call](*inputs), state
+
+
+@_forward.register_fake
+def _(inputs: list[Tensor], call: int) -> tuple[Tensor, Tensor]:
+    size = _generator(inputs[0].device).get_state().numel()
+    return _calls[call](*inputs), torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
 @custom_op("foreign_backward")
-def _backward(grad: Tensor, inputs: list[Tensor], trained: list[int], call: int) -> list[Tensor]:
+def _backward(
+    grad: Tensor, inputs: list[Tensor], state: Tensor, trained: list[int], call: int
+) -> list[Tensor]:
+    generator = _generator(inputs[0].device)
+    later = generator.get_state()
     with autograd_within_an_op():
         given = [x.detach().requires_grad_(n in trained) for n, x in enumerate(inputs)]
-        found = torch.autograd.grad(
-            _calls[call](*given), [given[n] for n in trained], grad, materialize_grads=True
-        )
+        generator.set_state(state)
+        result = _calls[call](*given)
+        generator.set_state(later)
+        found = torch.autograd.grad(result, [given[n] for n in trained], grad, materialize_grads=True)
     return [torch.empty_like(inputs[n]).copy_(x) for n, x in zip(trained, found)]
 
 
-_backward.register_fake(lambda grad, inputs, trained, call: [torch.empty_like(inputs[n]) for n in trained])
+_backward.register_fake(
+    lambda grad, inputs, state, trained, call: [torch.empty_like(inputs[n]) for n in trained]
+)
 
 
 class _Hidden(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: int, *inputs: Tensor) -> Tensor:
+        result, state = _forward(list(inputs), call)
         ctx.call = call
-        ctx.save_for_backward(*inputs)
-        return _calls[call](*inputs)
+        ctx.save_for_backward(state, *inputs)
+        return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, needs = list(ctx.saved_tensors), ctx.needs_input_grad[1:]
-        found = iter(_backward(grads[0], inputs, [n for n, x in enumerate(needs) if x], ctx.call))
+        (state, *inputs), needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        found = iter(_backward(grads[0], inputs, state, [n for n, x in enumerate(needs) if x], ctx.call))
         return None, *(next(found) if x else None for x in needs)
 
 

@@ -42,7 +42,8 @@ def test_an_exported_graph_takes_other_lengths_in_a_new_process(tmp_path):
         program = torch.export.export(
             fxfuse.rewrite(graph, batches[:1], force=True), (batches[0],), dynamic_shapes=shapes
         )
-        assert kind == "contraction" or f"fxfuse.{kind}" in program.graph_module.code
+        op = "stream" if kind == "attention" else kind
+        assert kind == "contraction" or f"fxfuse.{op}" in program.graph_module.code
         torch.export.save(program, tmp_path / f"{kind}.pt2")
         torch.save(batches, tmp_path / f"{kind}.in")
     subprocess.run([sys.executable, "-c", LOAD_AND_RUN, tmp_path], cwd=Path(__file__).parents[2], check=True)

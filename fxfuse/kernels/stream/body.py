@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from fxfuse.device.store import source_digest
-from fxfuse.internals.bodies import Tracing, in_clean_thread
+from fxfuse.internals.bodies import Tracing, in_clean_thread, rounding_as_eager
 from fxfuse.ir.program import Place, Program, axes_of, shape_of
 from fxfuse.kernels.stream.addends import Addend, addends_of
 from fxfuse.kernels.stream.invariants import hoist
@@ -75,10 +76,17 @@ def body_for(task: Task, sizes: Sequence[int]) -> Body:
 
     def made() -> Body:
         if not (body := known()):  # another thread may have made it meanwhile
-            _bodies.setdefault(task, []).append(body := _made(task, sizes))
+            with rounding_as_eager() if _adds_in_16_bits(task.program) else nullcontext():
+                _bodies.setdefault(task, []).append(body := _made(task, sizes))
         return body
 
     return known() or in_clean_thread(made)
+
+
+def _adds_in_16_bits(program: Program) -> bool:
+    """Where an added fill hides a whole row of an attention, the rounding of that sum decides its weights."""
+    sums = (x.args for x in program.steps if x.function == "pointwise" and x.args["name"] in ("add", "sub"))
+    return program.attention is not None and any(x["dtype"].itemsize == 2 for x in sums)
 
 
 def _made(task: Task, example: Sequence[int]) -> Body:

@@ -9,8 +9,9 @@ import torch
 
 from fxfuse.ir.terms import Element, Pointwise, Term
 from fxfuse.ir.values import Op
+from fxfuse.kernels.dtypes import holds
 from fxfuse.passes.algebra.product import Product, product_of
-from fxfuse.passes.algebra.sources import TOTALS, Source, holds, rounds_on_purpose, source_of_value
+from fxfuse.passes.algebra.sources import TOTALS, Source, rounds_on_purpose, source_of_value
 from fxfuse.passes.lift.filled import filled_by_slices
 from fxfuse.passes.lift.pointwise import CASTS, SCALINGS
 from fxfuse.passes.lift.views import BROADCASTS

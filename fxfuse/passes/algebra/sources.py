@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from fxfuse.ir.values import Op, Value
+from fxfuse.kernels.dtypes import holds
 from fxfuse.passes.algebra.readers import readers_of
 from fxfuse.passes.lift.origins import is_move, producer, values_behind
 from fxfuse.passes.lift.pointwise import SCALINGS, SUMS
@@ -58,10 +59,6 @@ def scales_a_total(site: Site, source: Source, depth: int = _DEPTH) -> bool:
     if source.name in SCALINGS:
         return any(scales_a_total(site, inner, depth - 1) for inner in sources_of(site, source.op))
     return source.name in TOTALS
-
-
-def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
-    return torch.promote_types(wide, narrow) == wide
 
 
 def rounds_on_purpose(cast: Op) -> bool:

@@ -142,7 +142,7 @@ NEAR_MISSES = [
     (returns_weights, "also reads the weights"),
     (reads_scores, "amax also reads the scores"),
     (splits_weights, "only a part of its weights"),
-    (lambda q, k, v: torch.cdist(q, k).neg().softmax(-1) @ v, "not made from a product"),
+    (lambda q, k, v: torch.cdist(q, k).neg().softmax(-1) @ v, "cdist makes its logits"),
     (lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True), "it has no mask tensor"),
     (
         lambda q, k, v: F.scaled_dot_product_attention(q, k, v, padding()[:, None, None]),

@@ -266,7 +266,7 @@ def test_a_compiled_maximum_in_bf16_has_a_finite_gradient():
 @pytest.mark.slow
 @pytest.mark.skipif(not has_onednn(), reason="needs oneDNN")
 def test_few_rows_by_a_large_weight_go_to_onednn():
-    with mock.patch.object(products, "onednn_product", wraps=products.onednn_product) as product:
+    with mock.patch.object(products, "onednn_matmul", wraps=products.onednn_matmul) as product:
         streamed(
             lambda x, y, _: F.linear(x, y).softmax(-1).amax(-1),
             *tokens(7, 2**16, 64),

@@ -16,7 +16,7 @@ from fxfuse.internals.flex import flex_attention
 from fxfuse.internals.symbols import size_of
 from fxfuse.ir.program import Program, Ref, Step, refs_in
 from fxfuse.kernels.attention.design import AttentionSizes, head_obstacle
-from fxfuse.kernels.dtypes import TRITON_DTYPES
+from fxfuse.kernels.dtypes import TRITON_DTYPES, holds
 from fxfuse.kernels.stream.attention.design import BLOCKS, FLEX, SDPA
 from fxfuse.kernels.stream.attention.pairs import Layout, Pairs
 from fxfuse.kernels.stream.attention.steps import shared_dims
@@ -25,7 +25,18 @@ from fxfuse.kernels.stream.combiners import finite_or_zero
 from fxfuse.planner.machine import Machine
 
 _LEAST_FLEX_HEAD, _SDPA_ALIGNMENT = 16, 8
-_MAY_BE_LINEAR = "pointwise", "aten::nan_to_num.default"
+_WITHOUT_JUMPS = (
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "neg",
+    "cast",
+    "where",
+    "maximum",
+    "minimum",
+    "aten::tanh.default",
+)
 
 
 class _Plain(NamedTuple):
@@ -39,7 +50,9 @@ class _Plain(NamedTuple):
 def kernel_for(program: Program, sizes: AttentionSizes, machine: Machine) -> str:
     layout, last = Layout(program), program.steps[-1]
     products = layout.products()
-    if last.function != "weighted" or len(products) != 1 or not _is_by_row(layout, last.args["weights"]):
+    if last.function != "weighted" or len(products) != 1:
+        return BLOCKS
+    if not (_is_by_row(layout, last.args["weights"], sizes.dtype) and _follow_scores(layout)):
         return BLOCKS
     heads = sizes.depth, sizes.value_depth
     fits_gpu = machine.on_gpu and sizes.dtype in TRITON_DTYPES and not head_obstacle(*heads)
@@ -50,7 +63,7 @@ def kernel_for(program: Program, sizes: AttentionSizes, machine: Machine) -> str
     return FLEX if fits_gpu and machine.runs_triton and min(heads) >= _LEAST_FLEX_HEAD else BLOCKS
 
 
-def _is_by_row(layout: Layout, weights: Ref) -> bool:
+def _is_by_row(layout: Layout, weights: Ref, dtype: torch.dtype) -> bool:
     """Whether the steps after the softmax treat all keys alike, so that they can follow the sum."""
     step = layout.step_of(weights)
     if step is None or layout.is_small(weights):
@@ -59,8 +72,27 @@ def _is_by_row(layout: Layout, weights: Ref) -> bool:
         return True
     operands = list(refs_in(step.args))
     takes_weights_once = sum(not layout.is_small(x) for x in operands) == 1
-    is_linear = layout.attention.may_skip and takes_weights_once and step.function in _MAY_BE_LINEAR
-    return is_linear and all(_is_by_row(layout, x) for x in operands)
+    if step.function == "pointwise":
+        is_linear = layout.attention.may_skip and takes_weights_once and holds(step.args["dtype"], dtype)
+    else:
+        is_linear = step.function == "aten::nan_to_num.default" and not step.args["nan"]
+    return is_linear and all(_is_by_row(layout, x, dtype) for x in operands)
+
+
+def _follow_scores(layout: Layout) -> bool:
+    """Whether the logits stay near what they would be for scores of zero, which `_row_tops` relies on."""
+    of_scores = set[Ref]()
+    for ref, step in layout.behind(layout.attention.logits):
+        if step and not of_scores.isdisjoint(refs_in(step.args)):
+            name = step.args["name"] if step.function == "pointwise" else step.function
+            if name not in _WITHOUT_JUMPS or (name == "div" and step.args["operands"][1] in of_scores):
+                return False
+            if name == "cast" and not step.args["dtype"].is_floating_point:
+                return False
+            of_scores.add(ref)
+        elif layout.is_product(ref):
+            of_scores.add(ref)
+    return True
 
 
 def _plain(layout: Layout, logits: Ref) -> _Plain | None:
@@ -73,7 +105,9 @@ def _plain(layout: Layout, logits: Ref) -> _Plain | None:
         found = _plain(layout, rest[fills[0]]) if any(fills) else None
         return found._replace(hides=first, hides_where=fills[0]) if found and not found.hides else None
     found = _plain(layout, first) if isinstance(first, Ref) else None
-    if not found or name == "cast":
+    if not found or not holds(step.args["dtype"], layout.products()[0].args["dtype"]):
+        return None
+    if name == "cast":
         return found
     if name not in ("mul", "div") or len(rest) != 1 or not isinstance(rest[0], (int, float)) or rest[0] <= 0:
         return None
@@ -188,7 +222,8 @@ def _by_flex(pairs: Pairs, heads: _Heads) -> Tensor:
         return out
     log_sum = heads.unflat(log_sum[..., None])
     if attention.sink is not None:
-        return out * (log_sum + (shift - pairs[attention.sink])).sigmoid()
+        sinks = (pairs[attention.sink] - shift).clamp(min=torch.finfo(shift.dtype).min)
+        return out * (log_sum - sinks.logsumexp(-1, keepdim=True)).sigmoid()
     return out.masked_fill(log_sum == -math.inf, math.nan)
 
 

@@ -36,9 +36,12 @@ def _weighted(weights: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
     return _product(weights.to(dtype), v.to(dtype))
 
 
+def _sinks(sinks: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch.cat(torch.broadcast_tensors(*(torch.atleast_1d(x).to(dtype) for x in sinks)), -1)
+
+
 def _softmax(x: Tensor, sink: Tensor | None, is_safe: bool, dtype: torch.dtype) -> Tensor:
     """A sink is one more logit, with no value. If `is_safe`, a row of -inf gives zeros, as in SDPA."""
-    sink = None if sink is None else sink.to(dtype)
     return _Softmax.apply(x.to(dtype), sink, is_safe)[0]
 
 
@@ -51,11 +54,11 @@ class _Softmax(torch.autograd.Function):
     def forward(x: Tensor, sink: Tensor | None, is_safe: bool) -> tuple[Tensor, Tensor]:
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         top = wide.amax(-1, keepdim=True)
-        top = top if sink is None else torch.maximum(top, sink)
+        top = top if sink is None else torch.maximum(top, sink.amax(-1, keepdim=True))
         top = top.masked_fill(top == -math.inf, 0) if is_safe else top
         weights = (wide - top).exp()
         lost = torch.zeros_like(top) if sink is None else (sink - top).exp()
-        total = weights.sum(-1, keepdim=True) + lost
+        total = weights.sum(-1, keepdim=True) + lost.sum(-1, keepdim=True)
         share = 1 / (total.masked_fill(total == 0, 1) if is_safe else total)
         return (weights * share).to(x.dtype), lost * share
 
@@ -68,7 +71,8 @@ class _Softmax(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, Tensor | None, None]:
         weights, lost = ctx.saved_tensors
         grad, of_lost = (0 if x is None else x.to(lost.dtype) for x in grads)
-        delta = (weights * grad).sum(-1, keepdim=True, dtype=lost.dtype) + lost * of_lost
+        delta = (weights * grad).sum(-1, keepdim=True, dtype=lost.dtype)
+        delta = delta + (lost * of_lost).sum(-1, keepdim=True)
         of_sink = lost * (of_lost - delta) if ctx.needs_input_grad[1] else None
         return (weights * (grad - delta)).to(weights.dtype), of_sink, None
 
@@ -134,6 +138,7 @@ def _look_up(table: Tensor, indices: Sequence[Tensor]) -> Tensor:
 
 STEPS: dict[str, Callable[..., Any]] = {
     "scores": _scores,
+    "sinks": _sinks,
     "softmax": _softmax,
     "weighted": _weighted,
     "sdpa": _sdpa,

@@ -125,7 +125,7 @@ def needed_tiles(pairs: Pairs) -> Tensor:
     )
     sure = bounds.of_diagonal().low
     if attention.sink is not None:
-        sure = torch.maximum(sure, pairs[attention.sink].double())
+        sure = torch.maximum(sure, pairs[attention.sink].amax(-1, keepdim=True).double())
     sure = _by_tile(sure.reshape(*[1] * (low.ndim - sure.ndim), *sure.shape), -2, attention.tile, torch.amin)
     sure = torch.maximum(sure, low.amax(-1, keepdim=True))
     gap = _UNDERFLOW_IN_FP64 if attention.dtype == torch.float64 else _UNDERFLOW

@@ -14,8 +14,9 @@ from fxfuse.ir.index import Index, axes_in, radix_axes
 from fxfuse.ir.sizes import product, quotient
 from fxfuse.ir.terms import AlongAxis, Choice, Element, Number, Pointwise, Reduce, Term, is_sum
 from fxfuse.ir.values import Op, Value
+from fxfuse.kernels.dtypes import holds
 from fxfuse.passes.algebra.product import product_of
-from fxfuse.passes.algebra.sources import holds, source_of_value
+from fxfuse.passes.algebra.sources import source_of_value
 from fxfuse.passes.lift.band_scores import BAND_APPLY
 from fxfuse.passes.lift.masks import Masks
 from fxfuse.passes.lift.origins import MOVES, producer, values_behind

@@ -15,8 +15,9 @@ from fxfuse.ir.conditions import TRUE, Condition, all_of, negation
 from fxfuse.ir.index import Index
 from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Reduce, Term, is_sum
 from fxfuse.ir.values import Op, Value
+from fxfuse.kernels.dtypes import holds
 from fxfuse.passes.algebra.product import Product, product_of
-from fxfuse.passes.algebra.sources import holds, rounds_on_purpose
+from fxfuse.passes.algebra.sources import rounds_on_purpose
 from fxfuse.passes.algebra.sums import is_addition, summands_of
 from fxfuse.passes.lift.masks import Masks, chosen, merged, rounded
 from fxfuse.passes.lift.origins import producer

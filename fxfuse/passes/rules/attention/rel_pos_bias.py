@@ -12,14 +12,14 @@ from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import Axis, axes_in
 from fxfuse.ir.terms import Element, Term
 from fxfuse.ir.values import Op
-from fxfuse.kernels.dtypes import DTYPES
+from fxfuse.kernels.dtypes import DTYPES, holds
 from fxfuse.kernels.rel_pos.design import bias_design
 from fxfuse.kernels.rel_pos.op import rel_pos_bias
 from fxfuse.passes.algebra.as_written import cost_as_written, fuses_onward
 from fxfuse.passes.algebra.expander import Expander
 from fxfuse.passes.algebra.product import Product
 from fxfuse.passes.algebra.readers import readers_of
-from fxfuse.passes.algebra.sources import holds, sources_of
+from fxfuse.passes.algebra.sources import sources_of
 from fxfuse.passes.algebra.sums import Summand, summands_of
 from fxfuse.passes.edit.emitter import Emitter, Labeled
 from fxfuse.passes.edit.layout import is_dense

@@ -11,8 +11,8 @@ from fxfuse.ir.index import Index, axes_in, bind
 from fxfuse.ir.sizes import product
 from fxfuse.ir.terms import Gathered, Pointwise, Reduce, Term, is_sum, with_elements
 from fxfuse.ir.values import Op
+from fxfuse.kernels.dtypes import holds
 from fxfuse.passes.algebra.paths import Path, paths_of
-from fxfuse.passes.algebra.sources import holds
 from fxfuse.passes.algebra.steps import Steps, cast_to, folded
 from fxfuse.passes.lift.origins import producer
 from fxfuse.passes.lift.reader import Reader

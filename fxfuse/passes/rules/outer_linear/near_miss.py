@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from fxfuse.ir.terms import Element, Pointwise, Term
 from fxfuse.ir.values import Op
+from fxfuse.kernels.dtypes import holds
 from fxfuse.passes.algebra.expander import PRODUCTS, Expander
 from fxfuse.passes.algebra.product import Product, product_of
 from fxfuse.passes.algebra.readers import other_reader
-from fxfuse.passes.algebra.sources import holds, rounds_on_purpose
+from fxfuse.passes.algebra.sources import rounds_on_purpose
 from fxfuse.passes.lift.origins import is_move, producer
 from fxfuse.passes.lift.pointwise import CASTS
 from fxfuse.passes.rules.outer_linear.roles import roles_of

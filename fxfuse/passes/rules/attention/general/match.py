@@ -13,14 +13,24 @@ from fxfuse.ir.conditions import TRUE, Condition, in_range, negation, not_negati
 from fxfuse.ir.findings import Decline
 from fxfuse.ir.index import Index, axes_in, radix_axes
 from fxfuse.ir.sizes import product, tidy
-from fxfuse.ir.terms import Element, Number, Pointwise, Reduce, Term, applies, is_literal_zero, is_sum
+from fxfuse.ir.terms import (
+    Element,
+    Gathered,
+    Number,
+    Pointwise,
+    Reduce,
+    Term,
+    applies,
+    is_literal_zero,
+    is_sum,
+)
 from fxfuse.ir.values import Op
 from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.passes.algebra.product import product_of
 from fxfuse.passes.algebra.readers import other_reader
 from fxfuse.passes.edit.dropout import can_be_drawn_apart
 from fxfuse.passes.lift.band_scores import BAND_APPLY, offsets_of
-from fxfuse.passes.lift.origins import producer
+from fxfuse.passes.lift.origins import producer, values_behind
 from fxfuse.passes.prove.diagonals import flat
 from fxfuse.passes.prove.prover import never
 from fxfuse.passes.rules.attention.endings import SDPA, sdpa_operands
@@ -41,7 +51,6 @@ from fxfuse.passes.site import Site, describe
 
 _MOST_SINKS = 4
 _ONLY_A_PART = "only a part of its weights goes to these values"
-_NO_PRODUCT = "its logits are not made from a product of queries and keys in this graph"
 
 
 @dataclass
@@ -163,8 +172,7 @@ class _Reading:
         match = Match(self._root, inliner, op, row, self._values, softmax.dtype, logits, term, masked)
         match.sinks, match.within_band = [] if band else self._sinks(softmax), within
         if not match.products or not set(inliner.key.axes) <= set(self._values.axes):
-            escapes = any(isinstance(x, Element) and x.value.escapes and x.value.op for x in terms_in(logits))
-            raise Decline(also_read("scores") if escapes else _NO_PRODUCT, op)
+            raise Decline(self._why_no_product(logits), op)
         if len(self._dropouts) > 1:
             raise Decline("its weights pass through several dropouts", op)
         match.dropout = next(iter(self._dropouts), None)
@@ -175,7 +183,30 @@ class _Reading:
         for what, own, later in (("weights", {op, *of_weights}, ends), ("scores", set(match.ops), ends)):
             if reader := other_reader(site, own - ends, later):
                 raise Decline(also_read(what, describe(reader)), op)
+        if self._reads_its_own_steps(match):
+            raise Decline("it reads its scores or weights in two ways, so they would still be built", op)
         return match
+
+    def _why_no_product(self, logits: Term) -> str:
+        for x in terms_in(logits):
+            if isinstance(x, (Element, Gathered)) and x.value.op and (op := producer(x.value, x.time)):
+                if x.value.escapes:
+                    return also_read("scores")
+                if isinstance(x, Gathered):
+                    return "its logits are gathered from another tensor"
+                if self.inliner.is_pairwise(x.index):
+                    return f"{describe(op)} makes its logits, and is no product of its queries and keys"
+        return "its logits are not made from a product of queries and keys in this graph"
+
+    def _reads_its_own_steps(self, match: Match) -> bool:
+        terms = [x for term in (match.logits, match.weights) for x in terms_in(term)]
+        places = {id(x.operands[1]) for x in terms if applies(x, "dropout")}
+        reads = (x for x in terms if isinstance(x, (Element, Gathered)) and id(x) not in places)
+        for read in (*reads, match.values, *match.sinks):
+            behind = values_behind([read.value], read.time, lambda _, op: op.is_view)
+            if any(op in match.ops and not op.is_view for _, op in behind if op):
+                return True
+        return False
 
     def _special(self, element: Element) -> Term | None:
         op = producer(element.value, element.time)
@@ -288,6 +319,8 @@ def _of_sdpa(site: Site, op: Op) -> Match | None:
     row, drops = (*found.row, found.key), not site.facts.is_zero(op["dropout_p"])
     if drops:
         _require_drawable(site, op, op["dropout_p"], op.first.fake.new_empty(1))
+        if not set(axes_in(found.row)) <= {*found.q.axes, *found.k.axes}:
+            raise Decline("entries of its batch share their dropout", op)
         every = replace(site.value, shape=(*site.value.shape[:-1], size_of(op["key"].shape[-2])))
         weights = _dropped(weights, Element(every, row, op.time), op["dropout_p"], wide)
     values = before_repeats(site, found.v)

@@ -107,11 +107,8 @@ class ProgramWriter:
         return self._of(scaled.operands[1], self._scores)
 
     def _sink(self) -> Ref | None:
-        reads = (self._read(x, self._scores) for x in self._match.sinks)
-        sinks = [self.writer.step("cast", x=x, dtype=self._match.dtype, device=self._device) for x in reads]
-        while len(sinks) > 1:
-            sinks.append(self.writer.step("aten::logaddexp.default", self=sinks.pop(), other=sinks.pop()))
-        return sinks[0] if sinks else None
+        sinks = [self._read(x, self._scores) for x in self._match.sinks]
+        return self.writer.step("sinks", sinks=sinks, dtype=self._match.dtype) if sinks else None
 
     def _is_table_of_distances(self, term: Term) -> bool:
         """Such a term is computed once for each distance in a block, and not once for each pair."""
@@ -161,7 +158,8 @@ class ProgramWriter:
         return self._pointwise(term.name, operands, term.dtype)
 
     def _pointwise(self, name: str, operands: Sequence[Any], dtype: torch.dtype) -> Ref:
-        return self.writer.step("pointwise", name=name, operands=operands, dtype=dtype)
+        has_gradient = dtype.is_floating_point
+        return self.writer.step("pointwise", None, has_gradient, name=name, operands=operands, dtype=dtype)
 
     def _called(self, term: Pointwise, op: Op, operands: list[Ref]) -> Ref:
         """Autocast may have widened the operands."""
