@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._higher_order_ops.flex_attention import flex_attention as _operator
 from torch.nn.attention.flex_attention import BlockMask, _apply_kernel_options
+
+from fxfuse.internals.symbols import size_of
 
 
 def flex_attention(
@@ -18,23 +21,34 @@ def flex_attention(
     score_mod: Callable[..., Tensor],
     buffers: Sequence[Tensor],
     tiles: Tensor,
+    lists: Sequence[Tensor],
     tile: int,
     with_log_sum: bool,
 ) -> tuple[Tensor, Tensor]:
     """The result and each row's log-sum-exp. `score_mod` takes the buffers after its usual arguments.
 
-    `tiles` is `[batch, heads, tiles of queries, tiles of keys]`, and true for those to compute.
+    `tiles` is `[batch, heads, tiles of queries, tiles of keys]`, and true for those to compute. `lists` has
+    their count and their places in each row, and then in each column.
     """
-    counts = tiles.sum(-1, dtype=torch.int32)
-    order = tiles.to(torch.int32).argsort(dim=-1, descending=True, stable=True).to(torch.int32).contiguous()
+    has_batch, has_heads = (int(size_of(size) != 1) for size in tiles.shape[:2])
 
     def is_listed(b: Tensor, h: Tensor, i: Tensor, j: Tensor, table: Tensor) -> Tensor:
         """The kernel goes by the lists. Uncompiled, the operator asks this instead."""
-        return table[b % table.shape[0], h % table.shape[1], i // tile, j // tile]
+        return table[b * has_batch, h * has_heads, i // tile, j // tile]
 
-    lengths = q.shape[2], k.shape[2]
-    none = torch.zeros_like(counts), torch.zeros_like(order)
-    mask = BlockMask.from_kv_blocks(*none, counts, order, tile, is_listed, lengths)  # type: ignore[arg-type]
+    # Every tile counts as full, since `score_mod` applies the mask.
+    given = dict[str, Any](seq_lengths=(q.shape[2], k.shape[2]), BLOCK_SIZE=(tile, tile), mask_mod=is_listed)
+    for name, each in zip(("kv_num_blocks", "kv_indices", "q_num_blocks", "q_indices"), lists, strict=True):
+        given |= {name: torch.zeros_like(each), f"full_{name}": each}
+    mask = BlockMask(**given)
     options = dict(_apply_kernel_options(q, k, v, with_log_sum, None))
-    out, log_sum, *_ = _operator(q, k, v, score_mod, mask.as_tuple(), 1.0, options, tuple(buffers), (tiles,))
+    # The backward needs the sizes of each gradient, and takes only those that are passed as Dynamo would.
+    sizes = [size for x in buffers if x.requires_grad for size in x.shape if isinstance(size, torch.SymInt)]
+
+    def without_sizes(*args: Any) -> Tensor:
+        return score_mod(*(x for x in args if isinstance(x, Tensor)))
+
+    out, log_sum, *_ = _operator(
+        q, k, v, without_sizes, mask.as_tuple(), 1.0, options, (*sizes, *buffers), (tiles,)
+    )
     return out, log_sum * math.log(2)

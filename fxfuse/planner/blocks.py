@@ -26,7 +26,7 @@ def step_bytes(on_gpu: bool) -> int:
 
 
 def count_of(size: int, step: int) -> int:
-    return -(size // -step)
+    return (size + step - 1) // step
 
 
 def even_step(size: int, most: int) -> int:

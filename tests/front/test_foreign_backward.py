@@ -31,6 +31,26 @@ by_expert.register_autograd(
 )
 
 
+@torch.library.custom_op("fxfuse_tests::thinned", mutates_args=())
+def thinned(x: Tensor) -> Tensor:
+    return x * (torch.rand_like(x) > 0.5)
+
+
+thinned.register_fake(lambda x: torch.empty_like(x))
+thinned.register_autograd(
+    lambda ctx, grad: grad * ctx.saved_tensors[0] if grad.any() else grad,
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output),
+)
+
+
+@pytest.mark.slow
+def test_an_op_that_draws_numbers_draws_the_same_again():
+    x, y = torch.ones(100, requires_grad=True), torch.randn(9, 4)
+    with watching_compiles() as compiles:
+        kept, _ = fxfuse.optimize(lambda x, y: (thinned(x), (y @ y.T) @ y), force=True)(x, y)
+    assert compiles == [{"contraction"}] and torch.equal(torch.autograd.grad(kept.sum(), x)[0], kept)
+
+
 @pytest.mark.slow
 def test_a_backward_that_reads_its_data_does_not_cost_the_graph_its_rewrites():
     def model(x, weights, counts):

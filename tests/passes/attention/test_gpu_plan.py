@@ -1,6 +1,7 @@
 """A GPU's plan, run on CPU tensors. FlexAttention's operator then runs uncompiled."""
 
 import contextlib
+import math
 from unittest import mock
 
 import pytest
@@ -9,7 +10,8 @@ import torch
 from fxfuse.kernels.stream.attention import fused
 from fxfuse.kernels.stream.attention.design import BLOCKS, FLEX, SDPA
 from fxfuse.passes.rules.attention.general import finish
-from tests.passes.attention.helpers import attended, operands
+from tests.passes.attention.cuda_lowering import lowering_for_cuda
+from tests.passes.attention.helpers import attended, gaps, operands
 from tests.passes.attention.spellings import CASES
 
 LENGTH, DEPTH = 390, 16
@@ -56,11 +58,29 @@ def test_flex_attention_gets_only_the_tiles_in_reach(name):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="patches this version's Inductor")
 @pytest.mark.parametrize("name", ["buckets", "packed"])
-def test_inductor_compiles_flex_attention(name):
-    """On a CPU it has only the forward."""
+def test_inductor_lowers_both_passes_for_symbolic_sizes(name):
+    with flex_on_a_cpu(), lowering_for_cuda() as rendered:
+        planned(name, compiles=True, dynamic=True)
+    assert rendered == ["flex_attention", "flex_attention_backward"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q, k, v: (s := (q @ k.mT).tril()).masked_fill(s == 0, -1e9).softmax(-1) @ v,
+        lambda q, k, v: (q @ k.mT).long().float().softmax(-1).mul(q[..., :1]) @ v,
+        lambda q, k, v: (q @ k.mT).masked_fill(gaps(q) >= 0, -math.inf).softmax(-1).nan_to_num(0.1) @ v,
+        lambda q, k, v: (q @ k.mT).masked_fill(gaps(q) > 0, -math.inf).softmax(-1).bool().float() @ v,
+    ],
+    ids=["mask from scores", "whole scores", "blind rows filled", "boolean weights"],
+)
+def test_steps_that_the_kernels_would_get_wrong_run_as_blocks(function):
     with flex_on_a_cpu(), torch.no_grad():
-        assert planned(name, compiles=True, gradients=False).findings.rewrites[0].implementation == FLEX
+        inputs = operands(LENGTH, LENGTH, DEPTH)
+        rewritten = attended(function, *inputs, leaves=LENGTH**2 - 1, target="sm_90", gradients=False)
+    assert rewritten.findings.rewrites[0].implementation == BLOCKS
 
 
 def test_with_eager_lowering_it_is_blocks():

@@ -93,6 +93,30 @@ def test_a_bias_is_not_expanded_over_two_batch_axes():
     )
 
 
+def test_sinks_that_are_all_hidden_have_finite_gradients():
+    def attend(q, k, v, sinks):
+        return torch.cat([q @ k.mT, sinks.expand(B, H, N, 2)], -1).softmax(-1)[..., :N] @ v
+
+    attended(attend, *operands(), torch.tensor([[[0, 1]], [[-math.inf, -math.inf]]]))
+
+
+def test_an_input_that_is_only_compared_gets_no_gradient():
+    def attend(q, k, v, rank):
+        return (q @ k.mT).masked_fill(rank[:, None] < rank, -math.inf).softmax(-1) @ v
+
+    attended(attend, *operands(), torch.randn(N))
+
+
+@pytest.mark.slow
+def test_in_fp16_a_row_that_an_added_fill_hides_is_rounded_as_in_eager():
+    def attend(q, k, v, fill):
+        return (q @ k.mT / 2 + fill).softmax(-1) @ v
+
+    fill = ((gaps(torch.empty(N, 1)) > 0) | ~padding()[:, None, None]).half() * -65504
+    with torch.no_grad():
+        attended(attend, *operands(dtype=torch.float16), fill, compiles=True, gradients=False)
+
+
 def dropping(q, k, v):
     weights = (q @ k.mT).masked_fill(gaps(q).abs() > 9, -math.inf).softmax(-1)
     return F.dropout(weights, 0.25) @ v, torch.rand(3)
@@ -138,7 +162,17 @@ def splits_weights(q, k, v):
     return (q @ k.mT).softmax(-1)[..., 20:] @ v[..., 20:, :]
 
 
+def drops_and_reads_twice(q, k, v):
+    weights = F.dropout((q @ k.mT).softmax(-1), 0.3)
+    return (weights + weights.mT) @ v
+
+
 NEAR_MISSES = [
+    (drops_and_reads_twice, "in two ways"),
+    (
+        lambda q, k, v: F.scaled_dot_product_attention(q[:1], k[:1], v, gaps(q) <= 0, 0.3),
+        "share their dropout",
+    ),
     (returns_weights, "also reads the weights"),
     (reads_scores, "amax also reads the scores"),
     (splits_weights, "only a part of its weights"),
@@ -156,7 +190,7 @@ NEAR_MISSES = [
 
 @pytest.mark.parametrize(("function", "reason"), NEAR_MISSES)
 def test_near_misses_stay_with_their_reason(function, reason):
-    rewritten = rewritten_like_eager(function, *operands(), **ALONE)
+    rewritten = rewritten_like_eager(function, *operands(), lower="eager", **ALONE)
     assert not rewritten.kinds
     assert_reason(rewritten, "attention", reason)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from fxfuse.kernels.dtypes import TRITON_DTYPES, holds
 from fxfuse.kernels.stream.attention.design import BLOCKS, FLEX, SDPA
 from fxfuse.kernels.stream.attention.pairs import Layout, Pairs
 from fxfuse.kernels.stream.attention.steps import shared_dims
-from fxfuse.kernels.stream.attention.tiles import needed_tiles
+from fxfuse.kernels.stream.attention.tiles import needed_tiles, tile_lists
 from fxfuse.kernels.stream.combiners import finite_or_zero
 from fxfuse.planner.machine import Machine
 
@@ -144,6 +145,8 @@ class _Heads:
         q, k, v = (pairs[x] for x in (scores.args["q"], scores.args["k"], last.args["v"]))
         self.shape, shared = list(pairs.sizes[: pairs.attention.queries]), min(shared_dims(k), shared_dims(v))
         self.first = max(len(self.shape) - shared - 1, 0)  # of the dims that are heads
+        if shared:  # FlexAttention needs a fixed size of group
+            self.shape[self.first :] = map(int, self.shape[self.first :])
         keyed = [*self.shape[: len(self.shape) - shared], *[1] * shared]
         dtype = torch.promote_types(q.dtype, v.dtype)
         self.operands = [
@@ -159,14 +162,19 @@ class _Heads:
         counts = math.prod(shape[: self.first]), math.prod(shape[self.first :])
         return x.expand(*shape, -1, -1).reshape(*counts, *x.shape[-2:])
 
+    def with_all_dims(self, x: Tensor) -> Tensor:
+        return x[(None,) * (len(self.shape) + 2 - x.ndim)]
+
     def unflat(self, x: Tensor) -> Tensor:
         return x.reshape(*self.shape, *x.shape[2:])
 
-    def positions(self, entry: Tensor, head: Tensor) -> list[Tensor]:
-        """Along each dim of the batch."""
+    def positions(self, entry: Tensor, head: Tensor, shape: Sequence[Any]) -> list[Tensor]:
+        """Along each dim of a batch of that shape."""
         found = []
-        for flat, sizes in ((entry, self.shape[: self.first]), (head, self.shape[self.first :])):
-            found += [flat // math.prod(sizes[dim + 1 :]) % size for dim, size in enumerate(sizes)]
+        for flat, sizes in ((entry, shape[: self.first]), (head, shape[self.first : len(self.shape)])):
+            for dim, size in enumerate(sizes):
+                position = flat // math.prod(sizes[dim + 1 :])
+                found.append(position % size if dim else position)
         return found
 
 
@@ -190,33 +198,43 @@ def _by_sdpa(pairs: Pairs, heads: _Heads) -> Tensor:
 def _by_flex(pairs: Pairs, heads: _Heads) -> Tensor:
     attention, logits = pairs.attention, pairs.attention.logits
     leaves = [ref for ref, step in pairs.behind(logits) if step is None and not pairs.is_product(ref)]
-    tensors = {ref: pairs[step.args["x"]] if (step := pairs.skew_of(ref)) else pairs[ref] for ref in leaves}
-    tables, shift = pairs.tables(), _row_tops(pairs)
+    tensors = [
+        _stored(pairs[step.args["x"]]) if (step := pairs.skew_of(ref)) else pairs[ref] for ref in leaves
+    ]
+    detached = Pairs(pairs.program, [x.detach() for x in pairs.inputs], pairs.sizes)
+    tables, shift, tiles = pairs.tables(), _row_tops(detached), heads.flat(needed_tiles(detached))
+
+    symbolic = [n for n, size in enumerate(pairs.sizes) if isinstance(size, torch.SymInt)]
 
     def score_mod(
         score: Tensor, entry: Tensor, head: Tensor, i: Tensor, j: Tensor, *buffers: Tensor
     ) -> Tensor:
-        batch, given = heads.positions(entry, head), dict(zip(leaves, buffers))
+        """It is traced apart, so it must take symbolic sizes as buffers too."""
+        own, given = copy.copy(pairs), dict(zip([*leaves, *symbolic], buffers))
+        own.sizes = [given.get(n, size) for n, size in enumerate(pairs.sizes)]
+        batch, last_query = heads.positions(entry, head, own.sizes), own.sizes[attention.queries] - 1
 
         def leaf(ref: Ref) -> Any:
             if ref not in given:
                 return score
             if ref in tables:
                 return functools.partial(_picked, given[ref], [*batch, i, j])
-            return _picked(given[ref], [*batch, i, j - i + (pairs.queries - 1) if pairs.skew_of(ref) else j])
+            return _picked(given[ref], [*batch, i, j - i + last_query if pairs.skew_of(ref) else j])
 
         def apply(step: Step, args: Any) -> Tensor:
             return args["table"](args["indices"]) if step.function == "look_up" else pairs.called(step, args)
 
-        return pairs.folded(logits, leaf, apply).float() - _picked(buffers[-1], [*batch, i, j])
+        return own.folded(logits, leaf, apply).float() - _picked(buffers[-1], [*batch, i, j])
 
-    with torch.no_grad():
-        tiles = heads.flat(needed_tiles(pairs))
-    rank = len(heads.shape) + 2
-    buffers = [x.reshape(*[1] * (rank - x.ndim), *x.shape) for x in (*tensors.values(), shift)]
+    buffers = [
+        *map(heads.with_all_dims, tensors),
+        *(torch.full((), pairs.sizes[n], dtype=torch.int64, device=pairs.device) for n in symbolic),
+        heads.with_all_dims(shift),
+    ]
     needs_log_sum = attention.sink is not None or not attention.is_safe
     q, k, v = heads.operands
-    out, log_sum = flex_attention(q, k, v, score_mod, buffers, tiles, attention.tile, needs_log_sum)
+    lists = tile_lists(tiles)
+    out, log_sum = flex_attention(q, k, v, score_mod, buffers, tiles, lists, attention.tile, needs_log_sum)
     out = heads.unflat(out)
     if not needs_log_sum:
         return out
@@ -225,6 +243,12 @@ def _by_flex(pairs: Pairs, heads: _Heads) -> Tensor:
         sinks = (pairs[attention.sink] - shift).clamp(min=torch.finfo(shift.dtype).min)
         return out * (log_sum - sinks.logsumexp(-1, keepdim=True)).sigmoid()
     return out.masked_fill(log_sum == -math.inf, math.nan)
+
+
+def _stored(x: Tensor) -> Tensor:
+    """Inductor would otherwise compute it within the kernel, for every pair."""
+    x = x.contiguous()
+    return x.as_strided(x.shape, x.stride())
 
 
 def _picked(x: Tensor, positions: Sequence[Tensor], rest: Sequence[Tensor] = ()) -> Tensor:
@@ -241,6 +265,5 @@ def _row_tops(pairs: Pairs) -> Tensor:
     def leaf(ref: Ref) -> Tensor:
         return torch.zeros((), device=pairs.device) if pairs.is_product(ref) else pairs[ref]
 
-    with torch.no_grad():
-        logits = pairs.folded(pairs.attention.logits, leaf, pairs.called).float()
-        return finite_or_zero(logits.amax(-1, keepdim=True) if logits.ndim else logits).nan_to_num(0)
+    logits = pairs.folded(pairs.attention.logits, leaf, pairs.called).float()
+    return finite_or_zero(logits.amax(-1, keepdim=True) if logits.ndim else logits).nan_to_num(0)

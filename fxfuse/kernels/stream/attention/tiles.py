@@ -25,11 +25,16 @@ _ROUNDING = 2**-5  # compiled code may round a 16-bit value otherwise
 
 
 def _by_tile(x: Tensor, dim: int, tile: int, extreme: Callable[[Tensor, int], Tensor]) -> Tensor:
-    whole = x.shape[dim] // tile * tile
+    size = x.shape[dim]
+    if isinstance(size, torch.SymInt):  # Inductor fuses this gather, and one graph serves all sizes
+        places = torch.arange(count_of(size, tile) * tile, device=x.device).clamp(max=size - 1)
+        x = x.index_select(dim, places)
+        return extreme(x.unflatten(dim, (count_of(size, tile), tile)), dim)
+    whole = size // tile * tile
     found = extreme(x.narrow(dim, 0, whole).unflatten(dim, (whole // tile, tile)), dim)
-    if whole == x.shape[dim]:
+    if whole == size:
         return found
-    return torch.cat([found, extreme(x.narrow(dim, whole, x.shape[dim] - whole), dim).unsqueeze(dim)], dim)
+    return torch.cat([found, extreme(x.narrow(dim, whole, size - whole), dim).unsqueeze(dim)], dim)
 
 
 def _extremes(x: Tensor, tile: int) -> list[Tensor]:
@@ -45,7 +50,23 @@ def tile_bounds(pairs: Tensor, tile: int) -> Tensor:
 
 @tile_bounds.register_fake
 def _(pairs: Tensor, tile: int) -> Tensor:
-    return pairs.new_empty(2, *pairs.shape[:-2], *((size + tile - 1) // tile for size in pairs.shape[-2:]))
+    return pairs.new_empty(2, *pairs.shape[:-2], *(count_of(size, tile) for size in pairs.shape[-2:]))
+
+
+def _lists(tiles: Tensor) -> list[Tensor]:
+    found = []
+    for rows in (x.contiguous() for x in (tiles, tiles.mT)):
+        found += [rows.sum(-1, dtype=torch.int32), rows.byte().argsort(descending=True, stable=True).int()]
+    return found
+
+
+@custom_op("tile_lists")
+def tile_lists(tiles: Tensor) -> list[Tensor]:
+    """As FlexAttention takes them. Inductor fails on the strides of this sort where sizes are symbolic."""
+    return _lists(tiles)
+
+
+tile_lists.register_fake(_lists)
 
 
 class _Bounds:
