@@ -39,6 +39,7 @@ def _lower(gm, inputs, is_backward=False, **_):
 def lowering_for_cuda():
     """Gives the names of the templates that were rendered."""
     from torch._inductor.compile_fx import compile_fx
+    from triton import runtime
     from triton.backends.compiler import GPUTarget
 
     flex, rendered = importlib.import_module("torch._inductor.kernel.flex.flex_attention"), []
@@ -55,7 +56,7 @@ def lowering_for_cuda():
         mock.patch.object(flex, "lower_cpu", names["flex_attention"]),
         mock.patch.object(flex, "autotune_select_algorithm", first_choice),
         mock.patch.object(harness, "compile_with_inductor", lambda gm, x, *_: compile_fx(gm, x, _lower)),
-        mock.patch("triton.runtime.driver._active", driver),
+        mock.patch.object(runtime.driver, "_active", driver),
         torch._functorch.config.patch(enable_autograd_cache=False),
         contextlib.suppress(Lowered),
     ):
