@@ -56,9 +56,10 @@ class Backend:
         guard_forward_ad()
         if merged._options.lower == "eager" or forward_ad_is_active():  # Inductor would drop the tangents
             return compiler.run_as_it_is(gm)
+        config = compiler.inductor_mode_config(merged._mode) | dict(merged._for_inductor)
         if findings.rewrites:
             hide_untraceable_backwards(gm, fake_of)
-        config = compiler.inductor_mode_config(merged._mode) | dict(merged._for_inductor)
+            config = compiler.config_around_our_ops(gm) | config
         Backend._used_cuda_graphs |= bool(config.get("triton.cudagraphs"))
         # The cache holds backward formulas that were traced from this source.
         return compiled_but_for_returned(

@@ -136,6 +136,15 @@ def compile_with_inductor(
         return compiler(gm, list(example_inputs))
 
 
+def config_around_our_ops(gm: GraphModule) -> dict[str, Any]:
+    """Inductor keeps a freed buffer for reuse wherever it sees room, and it cannot see an op's scratch.
+
+    With checkpoints, it would so hold one layer's tensors through that layer's whole backward.
+    """
+    calls = gm.graph.find_nodes(op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint)
+    return {"allow_buffer_reuse": False} if calls else {}
+
+
 def _backward_without_autocast() -> AbstractContextManager[Any]:
     """As eager runs it. By default the forward's autocast would round the gradients of every fp32 matmul."""
     from torch._functorch import config

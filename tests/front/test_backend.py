@@ -1,12 +1,15 @@
 import pickle
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fxfuse
+from fxfuse.internals import compiler
 from tests.front.models import Outer, outer_inputs
 
 EAGER = {"lower": "eager", "force": True}
@@ -61,6 +64,16 @@ def test_options_that_a_backend_cannot_honour_are_refused():
 def test_an_unmet_budget_is_a_value_error():
     with pytest.raises(ValueError, match="memory_budget"):
         fxfuse.optimize(Outer(), memory_budget=1, **EAGER)(*outer_inputs())
+
+
+@pytest.mark.parametrize(("options", "reuses"), [({}, False), ({"allow_buffer_reuse": True}, True)])
+def test_with_checkpoints_inductor_keeps_no_buffers_for_reuse_unless_asked(options, reuses):
+    def model(x):
+        return checkpoint(lambda x: (x @ x.T) @ x, x, use_reentrant=False)
+
+    with mock.patch.object(compiler, "compile_with_inductor", side_effect=lambda gm, *_: gm.forward) as lower:
+        fxfuse.optimize(model, force=True, options=options)(torch.randn(9, 2, requires_grad=True))
+    assert lower.call_args.args[2]["allow_buffer_reuse"] == reuses
 
 
 def test_the_compile_cache_serves_only_the_source_that_filled_it(monkeypatch):

@@ -286,6 +286,18 @@ def test_a_mask_from_values_is_no_near_miss():
     assert rewritten.kinds == ["attention"] and not rewritten.reasons(KIND)
 
 
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
+def test_the_result_is_stored_as_the_queries_are_and_is_not_copied(kernels):
+    def layer(q, k, v):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, near(q, k)).transpose(1, 2).flatten(2).sin()
+
+    inputs = [torch.randn(2, N, 4, 16) for _ in "qkv"]
+    rewritten = rewritten_like_eager(layer, *inputs, kernels=kernels)
+    (call,) = (x for x in rewritten.graphs[-1].graph.nodes if "window_attention" in str(x.target))
+    assert call.args[-2:] == (False, True) and call.meta["example_value"][0].transpose(1, 2).is_contiguous()
+
+
 def two_masks(q, k, v, keep):
     scores = q @ k.mT + additive(near(q, k), LOWEST) + additive(keep, LOWEST)
     return scores.softmax(-1) @ v

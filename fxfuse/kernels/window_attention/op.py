@@ -24,6 +24,7 @@ from fxfuse.kernels.window_attention.reference import window_attention_reference
 from fxfuse.kernels.window_attention.trial import WindowTrial
 from fxfuse.kernels.window_attention.window import Window
 
+HEADS_INSIDE = [0, 2, 1, 3]
 NAME = "window_attention"
 
 
@@ -62,6 +63,23 @@ def window_attention(
     Returns:
         A contiguous `[..., H, N, Dv]`, differentiable in q, k and v.
     """
+    return _forward(*checked(q, k, v, key_padding, left, right, dilation, shift, scale, blind, kernels))[0]
+
+
+def checked(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_padding: Tensor | None,
+    left: int,
+    right: int,
+    dilation: int,
+    shift: int,
+    scale: float | None,
+    blind: str,
+    kernels: str,
+) -> tuple[Any, ...]:
+    """The arguments as the op takes them."""
     check_matrices(NAME, q=q, k=k, v=v)
     arguments.check_scale(NAME, scale)
     left, right = parse_integer("left", left), parse_integer("right", right)
@@ -72,7 +90,7 @@ def window_attention(
     if key_padding is not None:
         key_padding = _padding_of_each_head(key_padding, q, k)
     rule, kernels = parse_choice("blind", blind, blind_rows.RULES), kernel_choice(kernels)
-    return _forward(q, k, v, key_padding, left, right, dilation, shift, scale, rule, kernels)[0]
+    return q, k, v, key_padding, left, right, dilation, shift, scale, rule, kernels
 
 
 def _padding_of_each_head(padding: Tensor, q: Tensor, k: Tensor) -> Tensor:
@@ -114,6 +132,18 @@ def _path(kernels: str, q: Tensor, v: Tensor, window: Window, backward: bool = F
     return triton_path
 
 
+def _empty_results(q: Tensor, k: Tensor, v: Tensor, heads_inside: bool) -> tuple[Tensor, Tensor]:
+    out, log_sum = empty_results(q, k, v)
+    if heads_inside:
+        out = torch.empty_permuted(out.shape, HEADS_INSIDE, dtype=out.dtype, device=out.device)
+    return out, log_sum
+
+
+def _laid_out(x: Tensor, like: Tensor) -> Tensor:
+    """Detached, since autograd would not let the caller write to a view."""
+    return x.detach() if x.stride() == like.stride() else like.copy_(x)
+
+
 @custom_op(NAME)
 def _forward(
     q: Tensor,
@@ -127,9 +157,14 @@ def _forward(
     scale: float | None,
     blind: str,
     kernels: str,
+    may_be_written: bool = True,
+    heads_inside: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The result, and each query's log-sum-exp: +inf where it sees no key."""
-    out, log_sum = results = empty_results(q, k, v)
+    """The result, and each query's log-sum-exp: +inf where it sees no key.
+
+    With `heads_inside`, the result is stored as `[B, N, H, D]`, which the next layer then takes with no copy.
+    """
+    out, log_sum = results = _empty_results(q, k, v, heads_inside)
     if not out.numel() or not k.numel():
         return out.zero_(), log_sum.fill_(torch.inf)
     q, k, v = operands = [as_operand(x) for x in (q, k, v)]
@@ -140,8 +175,7 @@ def _forward(
     )
     if suits_flash and cuda_flash_serves(q, k, v):
         found = cuda_flash(q, k, v, *window.reach_from_the_end, scale)
-        # Detached, since autograd would not let the caller write to a view.
-        out, log_sum = (x.contiguous().view(like.shape).detach() for x, like in zip(found, results))
+        out, log_sum = (_laid_out(x.reshape(like.shape), like) for x, like in zip(found, results))
         return out, log_sum
     out, log_sum = four_axes(out), four_axes(log_sum)
     _path(kernels, q, v, window).forward(operands, window, scale, out, log_sum)
@@ -187,10 +221,10 @@ def _backward(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, padding, *ctx.settings = inputs
+    q, k, v, padding, *ctx.settings, may_be_written, _ = inputs
     out, log_sum = output
     ctx.mark_non_differentiable(log_sum)
-    ctx.save_for_backward(q, k, v, snapshot(out), log_sum, padding)  # the caller may write to the result
+    ctx.save_for_backward(q, k, v, snapshot(out) if may_be_written else out, log_sum, padding)
 
 
 def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
@@ -202,9 +236,27 @@ def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         found = differentiable_gradients(definition, (q, k, v), grad)
     else:
         found = _backward(grad, *saved, *ctx.settings)
-    return *found, None, *(None for _ in ctx.settings)
+    return *found, *(None for _ in ctx.needs_input_grad[3:])
 
 
-_forward.register_fake(empty_results)
+@_forward.register_fake
+def _(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    padding: Any,
+    left: Any,
+    right: Any,
+    dilation: Any,
+    shift: Any,
+    scale: Any,
+    blind: str,
+    kernels: str,
+    may_be_written: bool = True,
+    heads_inside: bool = False,
+) -> tuple[Tensor, Tensor]:
+    return _empty_results(q, k, v, heads_inside)
+
+
 _backward.register_fake(_empty_gradients)
 _forward.register_autograd(_gradients, setup_context=_save)

@@ -159,5 +159,6 @@ def backward(
         queries.view(grad_q).copy_(step_q)
         keys.add_to(sum_k, step_k)
         keys.add_to(sum_v, step_v)
+        del step_q, step_k, step_v  # or the next step's would be made beside them
     grad_k.copy_(sum_k)
     grad_v.copy_(sum_v)

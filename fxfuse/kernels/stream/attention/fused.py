@@ -163,7 +163,12 @@ class _Heads:
         return x.expand(*shape, -1, -1).reshape(*counts, *x.shape[-2:])
 
     def with_all_dims(self, x: Tensor) -> Tensor:
-        return x[(None,) * (len(self.shape) + 2 - x.ndim)]
+        x = x[(None,) * (len(self.shape) + 2 - x.ndim)]
+        if (
+            x.requires_grad and size_of(x.shape[-1]) == 1
+        ):  # the kernel cannot add a gradient to one place alone
+            return x.expand(*x.shape[:-2], self.operands[0].shape[2], 1)
+        return x
 
     def unflat(self, x: Tensor) -> Tensor:
         return x.reshape(*self.shape, *x.shape[2:])
@@ -227,7 +232,7 @@ def _by_flex(pairs: Pairs, heads: _Heads) -> Tensor:
         return own.folded(logits, leaf, apply).float() - _picked(buffers[-1], [*batch, i, j])
 
     buffers = [
-        *map(heads.with_all_dims, tensors),
+        *(x if ref in tables else heads.with_all_dims(x) for ref, x in zip(leaves, tensors)),
         *(torch.full((), pairs.sizes[n], dtype=torch.int64, device=pairs.device) for n in symbolic),
         heads.with_all_dims(shift),
     ]

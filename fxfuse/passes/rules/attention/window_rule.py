@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from fxfuse.ir.findings import Decline
@@ -14,8 +15,9 @@ from fxfuse.kernels.attention.design import head_obstacle
 from fxfuse.kernels.attention.reference import for_each_query_head
 from fxfuse.kernels.window_attention.causal import causal_sdpa
 from fxfuse.kernels.window_attention.design import CAUSAL_SDPA, design_for
-from fxfuse.kernels.window_attention.op import window_attention as attend
+from fxfuse.kernels.window_attention.op import HEADS_INSIDE, checked
 from fxfuse.passes.edit.emitter import Emitter, Labeled
+from fxfuse.passes.edit.layout import memory_order
 from fxfuse.passes.lift.band_scores import BAND_APPLY
 from fxfuse.passes.rules.attention.banded import with_band_ops
 from fxfuse.passes.rules.attention.cost import as_written, count_scores, sizes_of
@@ -127,19 +129,13 @@ def _fused(site: Site, attention: Attention, operands: AttentionOperands, window
         q, scale = operands.q(emit), float(operands.scores.scale.scale)
         if calls_sdpa:
             return causal_sdpa(q, operands.k(emit), v, scale)
-        return attend(
-            q,
-            operands.k(emit),
-            v,
-            emit.size(left),
-            emit.size(right),
-            dilation=step,
-            shift=emit.size(shift),
-            key_padding=window.padding(emit, operands, q.device),
-            scale=scale,
-            blind=window.blind or "zero",
-            kernels=kernels,
-        )
+        k, padding = operands.k(emit), window.padding(emit, operands, q.device)
+        reach = emit.size(left), emit.size(right), step, emit.size(shift)
+        given = checked(q, k, v, padding, *reach, scale, window.blind or "zero", kernels)
+        # The editor copies the result itself, where later code may write to it.
+        return torch.ops.fxfuse.window_attention(
+            *given, False, memory_order(q, site.sweep.symbols) == HEADS_INSIDE
+        )[0]
 
     def build(emit: Emitter) -> Labeled:
         result = attended(emit, v := operands.v(emit))
