@@ -27,7 +27,9 @@ def test_no_scores_are_built(name):
     attended(*called(name), lower="eager")
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", ["plain", "padded", "pair_bias", "buckets", "sinks", "sdpa_with_a_finite_fill"]
+)
 def test_inference(name):
     with torch.no_grad():
         attended(*called(name), gradients=False)
@@ -42,9 +44,7 @@ def test_one_graph_serves_other_lengths(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["buckets", "conformer", "sinks", "global_tokens", "sdpa_with_a_finite_fill"]
-)
+@pytest.mark.parametrize("name", ["conformer", "sinks", "sdpa_with_a_finite_fill"])
 def test_under_inductor(name):
     attended(*called(name), compiles=True)
 

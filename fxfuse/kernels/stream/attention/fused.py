@@ -6,7 +6,7 @@ import copy
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,108 +15,13 @@ from torch import Tensor
 from fxfuse.internals.autograd import without_autocast
 from fxfuse.internals.flex import flex_attention
 from fxfuse.internals.symbols import size_of
-from fxfuse.ir.program import Program, Ref, Step, refs_in
-from fxfuse.kernels.attention.design import AttentionSizes, head_obstacle
-from fxfuse.kernels.dtypes import TRITON_DTYPES, holds
-from fxfuse.kernels.stream.attention.design import BLOCKS, FLEX, SDPA
-from fxfuse.kernels.stream.attention.pairs import Layout, Pairs
+from fxfuse.ir.program import Program, Ref, Step
+from fxfuse.kernels.stream.attention.choice import plain_logits
+from fxfuse.kernels.stream.attention.design import SDPA
+from fxfuse.kernels.stream.attention.pairs import Pairs
 from fxfuse.kernels.stream.attention.steps import shared_dims
 from fxfuse.kernels.stream.attention.tiles import needed_tiles, tile_lists
 from fxfuse.kernels.stream.combiners import finite_or_zero
-from fxfuse.planner.machine import Machine
-
-_LEAST_FLEX_HEAD, _SDPA_ALIGNMENT = 16, 8
-_WITHOUT_JUMPS = (
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "neg",
-    "cast",
-    "where",
-    "maximum",
-    "minimum",
-    "aten::tanh.default",
-)
-
-
-class _Plain(NamedTuple):
-    """Logits that SDPA can make itself."""
-
-    scale: float = 1.0
-    hides: Ref | None = None  # the same for all queries
-    hides_where: bool = True
-
-
-def kernel_for(program: Program, sizes: AttentionSizes, machine: Machine) -> str:
-    layout, last = Layout(program), program.steps[-1]
-    products = layout.products()
-    if last.function != "weighted" or len(products) != 1:
-        return BLOCKS
-    if not (_is_by_row(layout, last.args["weights"], sizes.dtype) and _follow_scores(layout)):
-        return BLOCKS
-    heads = sizes.depth, sizes.value_depth
-    fits_gpu = machine.on_gpu and sizes.dtype in TRITON_DTYPES and not head_obstacle(*heads)
-    is_aligned = not any(x % _SDPA_ALIGNMENT for x in heads)
-    fits_sdpa = fits_gpu and is_aligned if machine.on_gpu else sizes.depth == sizes.value_depth
-    if fits_sdpa and layout.attention.sink is None and _plain(layout, layout.attention.logits):
-        return SDPA
-    return FLEX if fits_gpu and machine.runs_triton and min(heads) >= _LEAST_FLEX_HEAD else BLOCKS
-
-
-def _is_by_row(layout: Layout, weights: Ref, dtype: torch.dtype) -> bool:
-    """Whether the steps after the softmax treat all keys alike, so that they can follow the sum."""
-    step = layout.step_of(weights)
-    if step is None or layout.is_small(weights):
-        return layout.attention.keys not in layout.axes_of(weights)
-    if step.function == "softmax":
-        return True
-    operands = list(refs_in(step.args))
-    takes_weights_once = sum(not layout.is_small(x) for x in operands) == 1
-    if step.function == "pointwise":
-        is_linear = layout.attention.may_skip and takes_weights_once and holds(step.args["dtype"], dtype)
-    else:
-        is_linear = step.function == "aten::nan_to_num.default" and not step.args["nan"]
-    return is_linear and all(_is_by_row(layout, x, dtype) for x in operands)
-
-
-def _follow_scores(layout: Layout) -> bool:
-    """Whether the logits stay near what they would be for scores of zero, which `_row_tops` relies on."""
-    of_scores = set[Ref]()
-    for ref, step in layout.behind(layout.attention.logits):
-        if step and not of_scores.isdisjoint(refs_in(step.args)):
-            name = step.args["name"] if step.function == "pointwise" else step.function
-            if name not in _WITHOUT_JUMPS or (name == "div" and step.args["operands"][1] in of_scores):
-                return False
-            if name == "cast" and not step.args["dtype"].is_floating_point:
-                return False
-            of_scores.add(ref)
-        elif layout.is_product(ref):
-            of_scores.add(ref)
-    return True
-
-
-def _plain(layout: Layout, logits: Ref) -> _Plain | None:
-    step = layout.step_of(logits)
-    if step is None or step.function != "pointwise":
-        return _Plain() if step and step.function == "scores" else None
-    name, (first, *rest) = step.args["name"], step.args["operands"]
-    if name == "where" and layout.attention.queries not in layout.axes_of(first):
-        fills = [_is_minus_infinity(layout.step_of(x)) for x in rest]
-        found = _plain(layout, rest[fills[0]]) if any(fills) else None
-        return found._replace(hides=first, hides_where=fills[0]) if found and not found.hides else None
-    found = _plain(layout, first) if isinstance(first, Ref) else None
-    if not found or not holds(step.args["dtype"], layout.products()[0].args["dtype"]):
-        return None
-    if name == "cast":
-        return found
-    if name not in ("mul", "div") or len(rest) != 1 or not isinstance(rest[0], (int, float)) or rest[0] <= 0:
-        return None
-    return found._replace(scale=found.scale * rest[0] if name == "mul" else found.scale / rest[0])
-
-
-def _is_minus_infinity(step: Step | None) -> bool:
-    return step is not None and step.function == "full" and step.args["value"] == -math.inf
 
 
 def fused_attention(inputs: list[Tensor], sizes: list[int], program: str, trained: list[int]) -> list[Tensor]:
@@ -184,7 +89,7 @@ class _Heads:
 
 
 def _by_sdpa(pairs: Pairs, heads: _Heads) -> Tensor:
-    plain, (q, k, v) = _plain(pairs, pairs.attention.logits), heads.operands
+    plain, (q, k, v) = plain_logits(pairs, pairs.attention.logits), heads.operands
     assert plain is not None
     visible = None
     if plain.hides:

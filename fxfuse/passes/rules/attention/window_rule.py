@@ -132,10 +132,9 @@ def _fused(site: Site, attention: Attention, operands: AttentionOperands, window
         k, padding = operands.k(emit), window.padding(emit, operands, q.device)
         reach = emit.size(left), emit.size(right), step, emit.size(shift)
         given = checked(q, k, v, padding, *reach, scale, window.blind or "zero", kernels)
+        heads_inside = memory_order(q, site.sweep.symbols) == HEADS_INSIDE
         # The editor copies the result itself, where later code may write to it.
-        return torch.ops.fxfuse.window_attention(
-            *given, False, memory_order(q, site.sweep.symbols) == HEADS_INSIDE
-        )[0]
+        return torch.ops.fxfuse.window_attention.default(*given, False, heads_inside)[0]
 
     def build(emit: Emitter) -> Labeled:
         result = attended(emit, v := operands.v(emit))

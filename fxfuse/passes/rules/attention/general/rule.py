@@ -12,8 +12,8 @@ from fxfuse.ir.findings import Decline
 from fxfuse.ir.program import Program, Schedule
 from fxfuse.ir.sizes import product
 from fxfuse.ir.values import Op
+from fxfuse.kernels.stream.attention.choice import kernel_for
 from fxfuse.kernels.stream.attention.design import BLOCKS, FLEX, FLEX_TILE, tile_for
-from fxfuse.kernels.stream.attention.fused import kernel_for
 from fxfuse.kernels.stream.attention.tiles import tile_bounds
 from fxfuse.passes.edit.emitter import Emitter, Labeled
 from fxfuse.passes.lift.origins import values_behind
