@@ -18,7 +18,7 @@ from fxfuse.options import Options
 from fxfuse.passes.driver import Driver
 from fxfuse.passes.edit.tidy import tidy_views
 from fxfuse.passes.rules.attention.general.finish import finish_attention
-from fxfuse.passes.rules.attention.general.rule import attention, attention_before_bands, unstreamed_attention
+from fxfuse.passes.rules.attention.general.rule import early_attention, later_attention, unstreamed_attention
 from fxfuse.passes.rules.attention.mask_rows import rows_of_masks
 from fxfuse.passes.rules.attention.outer_masks import MovedMasks
 from fxfuse.passes.rules.attention.rel_pos_rule import rel_pos
@@ -54,14 +54,14 @@ class GraphPass(NamedTuple):
 PASSES: dict[str, Pass | GraphPass] = {
     "rel_pos": Pass("rel_pos", rel_pos),
     "window_attention": Pass("window_attention", window_attention),
-    "attention": Pass("attention", attention_before_bands),
+    "attention": Pass("attention", early_attention),
     "band": Pass("band", band),
     "band_attention": Pass("window_attention", band_attention),
-    "attention_after_bands": Pass("attention", attention),
-    "mask_rows": GraphPass("attention", rows_of_masks),
     "outer_linear": Pass("outer_linear", outer_linear),
     "segment": Pass("segment", segment),
     "contraction": Pass("contraction", contraction),
+    "later_attention": Pass("attention", later_attention),
+    "mask_rows": GraphPass("attention", rows_of_masks),
     "stream": GraphPass("stream", stream),
     "unstreamed_attention": Pass("attention", unstreamed_attention),
 }
@@ -108,7 +108,7 @@ def run_rules(
                     findings.rewrites += found.rewrites
                     findings.declined += found.declined
         with _contained(name):
-            if name == "attention_after_bands":
+            if name == "later_attention":
                 moved.finish()
             elif name == PASS_NAMES[-1]:
                 finish_attention(drivers, findings, old)

@@ -76,7 +76,7 @@ def assert_no_band_is_left(rewritten):
 
 
 def test_sliding_chunks_are_one_call():
-    rewritten = rewritten_like_eager(sliding_chunks, *inputs(48), attention=True, disable="contraction")
+    rewritten = rewritten_like_eager(sliding_chunks, *inputs(48), attention=True)
     assert_no_band_is_left(rewritten)
     assert rewritten.largest_tensor() < 2 * HEADS * 48 * 9
 
@@ -117,7 +117,7 @@ def test_a_step_that_fails_outside_the_band_spoils_no_gradient(change):
 def test_longformers_layer_is_one_call(batch, length, drops):
     kinds = torch.zeros(batch, length, dtype=torch.long)
     kinds[-1, -3:] = -1
-    layer, options = Layer(False).train(drops), {"disable": "contraction", "lower": "eager"}
+    layer, options = Layer(False).train(drops), {"lower": "eager"}
     assert_no_band_is_left(
         rewritten_like_eager(layer, torch.randn(batch, length, 12), kinds, attention=True, **options)
     )

@@ -93,6 +93,13 @@ def test_a_bias_is_not_expanded_over_two_batch_axes():
     )
 
 
+def test_queries_meet_a_small_table_of_relative_keys_before_it_is_gathered():
+    assert attended(*called("relative_keys"), disable="stream", leaves=N * N).kinds == [
+        "contraction",
+        "attention",
+    ]
+
+
 def test_sinks_that_are_all_hidden_have_finite_gradients():
     def attend(q, k, v, sinks):
         return torch.cat([q @ k.mT, sinks.expand(B, H, N, 2)], -1).softmax(-1)[..., :N] @ v

@@ -11,6 +11,7 @@ import torch
 from fxfuse.ir.findings import Decline
 from fxfuse.ir.program import Program, Schedule
 from fxfuse.ir.sizes import product
+from fxfuse.ir.terms import Gathered
 from fxfuse.ir.values import Op
 from fxfuse.kernels.stream.attention.choice import kernel_for
 from fxfuse.kernels.stream.attention.design import BLOCKS, FLEX, FLEX_TILE, tile_for
@@ -22,6 +23,7 @@ from fxfuse.passes.lift.products import MATMULS
 from fxfuse.passes.lift.reductions import SOFTMAXES
 from fxfuse.passes.rules.attention.endings import PRODUCTS, SDPA, WEIGHTS, since_products
 from fxfuse.passes.rules.attention.general.cost import Estimate
+from fxfuse.passes.rules.attention.general.inlining import keyed_factor, terms_in
 from fxfuse.passes.rules.attention.general.match import Match, also_read, match_at
 from fxfuse.passes.rules.attention.general.program import ProgramWriter
 from fxfuse.passes.site import Proposal, Site
@@ -34,26 +36,36 @@ _OPERANDS = 4  # queries, keys, values and the result
 _ENDS = *PRODUCTS, *DIVIDES
 
 
-def attention_before_bands(site: Site) -> Proposal | None:
-    """The band rule would take windows in buckets apart. It may also mend what is declined here."""
+def early_attention(site: Site) -> Proposal | None:
+    """The band rule would take windows in buckets apart. Other rules may mend what is declined here."""
     with contextlib.suppress(Decline):
-        return attention(site)
+        match = _match(site)
+        if match and not (_gathers_relative_keys(match) and "contraction" not in site.options.disable):
+            return _unless_left_to_streams(site, match)
     return None
 
 
-def attention(site: Site) -> Proposal | None:
+def later_attention(site: Site) -> Proposal | None:
     match = _match(site)
-    if match is None:
-        return None
+    return _unless_left_to_streams(site, match) if match else None
+
+
+def _gathers_relative_keys(match: Match) -> bool:
+    """A contraction first multiplies each query with the table, whose rows are fewer than the distances."""
+    relative = (keyed_factor(x) for x in match.products if match.is_relative(x))
+    return any(isinstance(x, Gathered) for keys in relative for x in terms_in(keys))
+
+
+def _unless_left_to_streams(site: Site, match: Match) -> Proposal | None:
     estimate = Estimate(site, match)
     return None if estimate.is_dense and _suits_a_stream(site) else _proposal(site, match, estimate)
 
 
 def unstreamed_attention(site: Site) -> Proposal | None:
-    """What `attention` left to the streams, and they did not take."""
+    """What `later_attention` left to the streams, and they did not take."""
     try:
         match = _match(site) if site.ops[-1].name in _ENDS and _suits_a_stream(site) else None
-    except Decline:  # `attention` has said so
+    except Decline:  # `later_attention` has said so
         return None
     if match and (estimate := Estimate(site, match)).is_dense:
         return _proposal(site, match, estimate)
