@@ -39,6 +39,12 @@ def _blocks(visible: Mod, q: Tensor) -> Any:
     return create_block_mask(visible, None, None, q.shape[-2], q.shape[-2], q.device)
 
 
+@torch.compiler.disable
+def _stored(x: Tensor) -> Tensor:
+    """On a CPU, FlexAttention does not compile with a captured tensor that Inductor has not stored."""
+    return x
+
+
 def _causal(batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
     return j <= i
 
@@ -71,7 +77,7 @@ def t5(heads: int, length: int) -> Subject:
 
 def flex_t5(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
     last = q.shape[-2] - 1
-    by_distance = table[_bucket(torch.arange(-last, last + 1, device=q.device))].T.contiguous()
+    by_distance = _stored(table[_bucket(torch.arange(-last, last + 1, device=q.device))].T.contiguous())
     return flex_attention(q, k, v, lambda s, b, h, i, j: s + by_distance[h, j - i + last])
 
 
@@ -85,7 +91,7 @@ def capped_alibi(heads: int, length: int) -> Subject:
 
 
 def flex_capped_alibi(q: Tensor, k: Tensor, v: Tensor, powers: Tensor) -> Tensor:
-    slopes = 0.5**powers
+    slopes = _stored(0.5**powers)
 
     def changed(score: Tensor, batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
         return 30 * (score / 30).tanh() + slopes[head] * (j - i)
@@ -102,7 +108,7 @@ def conformer(heads: int, length: int) -> Subject:
 
 
 def flex_conformer(q: Tensor, k: Tensor, v: Tensor, by_distance: Tensor) -> Tensor:
-    relative, last = _scores(q, by_distance), q.shape[-2] - 1
+    relative, last = _stored(_scores(q, by_distance)), q.shape[-2] - 1
     return flex_attention(q, k, v, lambda s, b, h, i, j: s + relative[b, h, i, j - i + last])
 
 
