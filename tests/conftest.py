@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -11,6 +12,9 @@ if not torch.cuda.is_available():
 import pytest
 
 from fxfuse.planner import rates
+
+# Tracing makes so many objects that the default threshold spends a seventh of the time collecting.
+gc.set_threshold(100_000)
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
