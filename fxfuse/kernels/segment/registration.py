@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fxfuse.kernels.checks import check_writable
 from fxfuse.kernels.dispatch import use_triton
-from fxfuse.kernels.dtypes import TRITON_DTYPES
+from fxfuse.kernels.dtypes import TRITON_DTYPES, wide_dtype
 from fxfuse.kernels.gradients import differentiable_gradients
 from fxfuse.kernels.memory import apart_from, with_huge_pages
 from fxfuse.kernels.registry import custom_op
@@ -125,7 +125,7 @@ def _backward(
     trial = functools.partial(SegmentTrial.of, packed, weights, grad, dim, divide, backward=True)
     path, offsets = _path_and_offsets(packed, weights, bounds, are_lengths, dim, kernels, trial)
     grad_packed = [with_huge_pages(_empty_grad_packed(grad, packed))] if needs_packed else []
-    widest = torch.promote_types(torch.promote_types(grad.dtype, weights.dtype), torch.float32)
+    widest = wide_dtype(torch.promote_types(grad.dtype, weights.dtype))
     sums = weights.new_empty(weights.shape, dtype=widest)
     grad, packed, weights, by_segment = (_segments_first(x, dim) for x in (grad, packed, weights, sums))
     if grad.numel():

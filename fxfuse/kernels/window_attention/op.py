@@ -135,7 +135,7 @@ def _path(kernels: str, q: Tensor, v: Tensor, window: Window, backward: bool = F
 def _empty_results(q: Tensor, k: Tensor, v: Tensor, heads_inside: bool) -> tuple[Tensor, Tensor]:
     out, log_sum = empty_results(q, k, v)
     if heads_inside:
-        out = torch.empty_permuted(out.shape, HEADS_INSIDE, dtype=out.dtype, device=out.device)
+        out = out.view(out.permute(HEADS_INSIDE).shape).permute(HEADS_INSIDE).detach()
     return out, log_sum
 
 

@@ -11,6 +11,7 @@ from fxfuse.ir.index import Index
 from fxfuse.ir.sizes import product, quotient
 from fxfuse.ir.terms import AlongAxis, Element, Gathered, Number, Pointwise, Reduce, Term
 from fxfuse.ir.values import Value
+from fxfuse.kernels.dtypes import holds
 from fxfuse.passes.lift.pointwise import any_pointwise, is_pointwise
 from fxfuse.passes.lift.request import Request, lifts, replaced
 
@@ -50,7 +51,7 @@ def _reduced(request: Request) -> tuple[tuple[Index, ...], Element] | None:
 
 @lifts("sum", "mean")
 def _sum(request: Request) -> Term | None:
-    if torch.promote_types(request.source.dtype, request.dtype) != request.dtype:
+    if not holds(request.dtype, request.source.dtype):
         return None  # a narrower `dtype=` rounds each element before the sum
     if (found := _reduced(request)) is None:
         return None

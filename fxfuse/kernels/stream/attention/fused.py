@@ -69,9 +69,8 @@ class _Heads:
 
     def with_all_dims(self, x: Tensor) -> Tensor:
         x = x[(None,) * (len(self.shape) + 2 - x.ndim)]
-        if (
-            x.requires_grad and size_of(x.shape[-1]) == 1
-        ):  # the kernel cannot add a gradient to one place alone
+        # The kernel cannot add a gradient to one place alone.
+        if x.requires_grad and size_of(x.shape[-1]) == 1:
             return x.expand(*x.shape[:-2], self.operands[0].shape[2], 1)
         return x
 

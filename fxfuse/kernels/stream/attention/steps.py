@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxfuse.internals.symbols import size_of
+from fxfuse.kernels.dtypes import wide_dtype
 
 
 def shared_dims(keyed: Tensor) -> int:
@@ -52,7 +53,7 @@ class _Softmax(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, sink: Tensor | None, is_safe: bool) -> tuple[Tensor, Tensor]:
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        wide = x.to(wide_dtype(x.dtype))
         top = wide.amax(-1, keepdim=True)
         top = top if sink is None else torch.maximum(top, sink.amax(-1, keepdim=True))
         top = top.masked_fill(top == -math.inf, 0) if is_safe else top
