@@ -49,6 +49,7 @@ class Options:
     target: str | None = None
     disable: frozenset[str] = frozenset()
     prefer: str = "memory"
+    memory_limit: int | None = None
 
 
 @dataclass(frozen=True)
@@ -180,6 +181,7 @@ _PARSERS: dict[str, _Parser] = {
     "force": _parse_flag,
     "prefer": _one_of(PREFERENCES),
     "memory_budget": _or_none(_parse_bytes),
+    "memory_limit": _or_none(_parse_bytes),
     "target": _or_none(_one_of(TARGETS)),
     "disable": _parse_kinds,
     "discard": _parse_outputs,
