@@ -15,6 +15,7 @@ from torch import Tensor
 from fxfuse.internals.compiler import inductor_defaults
 from fxfuse.kernels.checks import parse_choice
 from fxfuse.kernels.dispatch import KERNEL_CHOICES
+from fxfuse.planner.cards import parse_target
 
 KINDS = (
     "rel_pos",
@@ -28,7 +29,6 @@ KINDS = (
 )
 LOWERINGS = ("inductor", "eager")
 PREFERENCES = ("memory", "time")
-TARGETS = ("cpu", "sm_75", "sm_80", "sm_90")
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 MOST_NAMES_LISTED = 12  # the last ones, since a module's own names follow those that it imports
 BYTES_PER_UNIT = {
@@ -182,7 +182,7 @@ _PARSERS: dict[str, _Parser] = {
     "prefer": _one_of(PREFERENCES),
     "memory_budget": _or_none(_parse_bytes),
     "memory_limit": _or_none(_parse_bytes),
-    "target": _or_none(_one_of(TARGETS)),
+    "target": _or_none(parse_target),
     "disable": _parse_kinds,
     "discard": _parse_outputs,
     "dynamic": _or_none(_parse_flag),

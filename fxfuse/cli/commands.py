@@ -1,4 +1,4 @@
-"""`dump`, `bench` and `doctor`."""
+"""`explain`, `dump`, `bench` and `doctor`."""
 
 from __future__ import annotations
 
@@ -23,15 +23,20 @@ from fxfuse.measure.doctor import diagnose
 from fxfuse.measure.step import with_gradients
 from fxfuse.options import OPTION_NAMES, parse_options
 from fxfuse.records import Analysis
-from fxfuse.render.data import analysis_json, as_json
+from fxfuse.render.data import analysis_json, as_json, report_fields
 from fxfuse.render.diagnosis import diagnosis_text
 from fxfuse.render.dot import draw_dot
 from fxfuse.render.measurements import measurements_text
 from fxfuse.render.svg import draw_svg
-from fxfuse.render.text import dump_text, graphs_code
+from fxfuse.render.text import dump_text, graphs_code, report_text
 from fxfuse.render.words import dtype_name, place
 from fxfuse.units import counted
 
+EXPLAIN_FORMATS: dict[str, Callable[[Analysis], Text | str]] = {
+    "text": report_text,
+    "json": lambda report: as_json(**report_fields(report)),
+    "svg": draw_svg,
+}
 DUMP_FORMATS: dict[str, Callable[[Analysis], Text | str]] = {
     "text": dump_text,
     "code": graphs_code,
@@ -42,22 +47,29 @@ DUMP_FORMATS: dict[str, Callable[[Analysis], Text | str]] = {
 TABLE_FORMATS = ("text", "json")
 
 
+def explain(flags: Namespace) -> Text | str:
+    return EXPLAIN_FORMATS[flags.format](_traced(flags))
+
+
 def dump(flags: Namespace) -> Text | str:
+    report = _traced(flags, flags.after, flags.lifted)
+    if flags.lifted and flags.format == "text":
+        return dump_text(report, with_plans=True)
+    return DUMP_FORMATS[flags.format](report)
+
+
+def _traced(flags: Namespace, last_pass: str | None = None, lifted: bool = False) -> Analysis:
     options, for_torch = parse_options(_options(flags))
     example = _prepare(flags, None, torch.device("cpu" if flags.run else "meta"))
     args, kwargs = example.args, example.kwargs
     if flags.backward:
         args, kwargs = with_gradients((args, kwargs))
     with torch.set_grad_enabled(flags.backward):
-        report = trace(
-            example.model, args, kwargs, options, for_torch, flags.after, refuse_factory, flags.lifted
-        )
+        report = trace(example.model, args, kwargs, options, for_torch, last_pass, refuse_factory, lifted)
     if stop := report.stopped_at:
         where = place(stop.file, stop.line)
         tell(f"stopped at {where}, which needs the values of a tensor; --run goes on with real tensors")
-    if flags.lifted and flags.format == "text":
-        return dump_text(report, with_plans=True)
-    return DUMP_FORMATS[flags.format](report)
+    return report
 
 
 def bench(flags: Namespace) -> Text | str:
@@ -121,7 +133,9 @@ def _prepare(flags: Namespace, model_device: torch.device | None, input_device: 
     modules = _modules(example.model)
     tensors = tensors_in((example.args, example.kwargs, list(modules.parameters())))
     if input_device.type != "meta" and any(x.is_meta for x in tensors):
-        raise ValueError(f"{flags.model} is on the meta device and cannot run: use dump, without --run")
+        raise ValueError(
+            f"{flags.model} is on the meta device and cannot run: use explain or dump, without --run"
+        )
     modules.to(model_device)
     if flags.dtype:
         modules.to(flags.dtype)

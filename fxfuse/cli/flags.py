@@ -18,8 +18,9 @@ from fxfuse.device.meters import default_device
 from fxfuse.kernels.checks import parse_choice
 from fxfuse.kernels.dispatch import KERNEL_CHOICES
 from fxfuse.kernels.dtypes import TRITON_DTYPES
-from fxfuse.options import KINDS, LOWERINGS, MODES, PREFERENCES, TARGETS
+from fxfuse.options import KINDS, LOWERINGS, MODES, PREFERENCES
 from fxfuse.passes.pipeline import PASS_NAMES
+from fxfuse.planner.cards import parse_target
 
 
 class UsageError(ValueError):
@@ -46,6 +47,15 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
         _add_output_flags(command, formats)
         return command
 
+    explain = add_command(
+        "explain",
+        commands.explain,
+        commands.EXPLAIN_FORMATS,
+        "report what would be rewritten and saved, with no activations allocated",
+    )
+    _add_model_flags(explain)
+    _add_tracing_flags(explain)
+
     dump = add_command(
         "dump",
         commands.dump,
@@ -55,10 +65,7 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
     _add_model_flags(dump)
     dump.add_choice("--after", PASS_NAMES, "show the graph as this pass leaves it")
     dump.add_argument("--lifted", action="store_true", help="also show each step's formula, and each plan")
-    dump.add_choice("--target", TARGETS, "the device to plan for (default: the model's)")
-    dump.add_argument(
-        "--run", action="store_true", help="use real tensors, to get past lines that read values"
-    )
+    _add_tracing_flags(dump)
 
     bench = add_command(
         "bench",
@@ -115,6 +122,18 @@ def _add_output_flags(command: _Parser, formats: Collection[str]) -> None:
     add("--traceback", action="store_true", help="show torch's logs, and the traceback of an error")
 
 
+def _add_tracing_flags(command: _Parser) -> None:
+    command.add_argument(
+        "--target",
+        type=_checked(lambda text: parse_target("it", text)),
+        metavar="DEVICE",
+        help="the device to plan for, such as h100, a100, rtx4090, sm_90 or cpu (default: the model's)",
+    )
+    command.add_argument(
+        "--run", action="store_true", help="use real tensors, to get past lines that read values"
+    )
+
+
 def _add_timing_flags(command: _Parser) -> None:
     command.add_argument(
         "--device",
@@ -148,6 +167,7 @@ def _add_model_flags(command: _Parser) -> None:
     add("--force", action="store_true", help="apply every sound rewrite, whatever its cost")
     command.add_choice("--prefer", PREFERENCES, "whether to pay some time for much memory (default: memory)")
     add("--memory-budget", metavar="SIZE", help="most scratch for one rewrite, such as 256MiB")
+    add("--memory-limit", metavar="SIZE", help="most memory for a whole call, such as 20GiB")
     add(
         "--disable",
         action="append",

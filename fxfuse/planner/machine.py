@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fxfuse.planner import rates
+from fxfuse.planner import cards, rates
 
 _HUGE_PAGE_FAULTS = 0.3  # of the time that small pages take
 _LEAST_ONEDNN_GAIN = 1.25  # it cannot write into a given tensor, so a smaller one is lost to copies
@@ -58,12 +58,24 @@ _GPUS = {
     "sm_90": Machine("sm_90", (700e12, 50e12, 50e12), 9e12, 2.8e12),
     "rocm": Machine("rocm", (130e12, 35e12, 35e12), 4e12, 1.3e12),
 }
+_MATMUL_SHARE, _BANDWIDTH_SHARE = 0.75, 0.83  # of a data sheet's peak, about as above
+_LOOP_FLOPS_PER_BYTE = 3
 
 
-def fixed_machine(family: str) -> Machine:
+def _from_data_sheet(sheet: cards.DataSheet) -> Machine:
+    half, single, double = (_MATMUL_SHARE * 1e12 * x for x in (sheet.half, sheet.single, sheet.double))
+    bandwidth = _BANDWIDTH_SHARE * 1e12 * sheet.bandwidth
+    return Machine(sheet.family, (half, single, double), _LOOP_FLOPS_PER_BYTE * bandwidth, bandwidth)
+
+
+_GPUS |= {card: _GPUS[family] for card, family in cards.FAMILY_OF_CARD.items()}
+_GPUS |= {card: _from_data_sheet(sheet) for card, sheet in cards.DATA_SHEETS.items()}
+
+
+def fixed_machine(target: str) -> Machine:
     """The CPU's rates were measured on two cores of an AMD EPYC, and are scaled by the number of threads."""
-    if family in _GPUS:
-        return _GPUS[family]
+    if target in _GPUS:
+        return _GPUS[target]
     threads = torch.get_num_threads()
     flops, sockets_worth = 72e9 * threads, min(threads, 8)
     return Machine(

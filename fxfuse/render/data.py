@@ -16,4 +16,9 @@ def as_json(**fields: Any) -> str:
 
 
 def analysis_json(analysis: Analysis) -> str:
-    return as_json(temporaries=analysis.temporaries, **vars(analysis))
+    return as_json(**report_fields(analysis), graphs=analysis.graphs)
+
+
+def report_fields(analysis: Analysis) -> dict[str, Any]:
+    fields = {"temporaries": analysis.temporaries, **vars(analysis)}
+    return {name: value for name, value in fields.items() if name != "graphs"}

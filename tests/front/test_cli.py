@@ -111,6 +111,17 @@ def test_dump_shows_a_gpu_plan_at_a_size_that_would_not_fit(run):
     assert "outer_linear" in after and "models.py:" in after and "FLOP" in after
 
 
+def test_explain_prints_the_report_that_ends_a_dump(run):
+    words = "my_model.py:build", "--dtype", "bf16", *HUGE
+    report, dump = (
+        run("explain", *words, "--target", "H100").out,
+        run("dump", *words, "--target", "sm_90").out,
+    )
+    assert "outer_linear" in report and "Graph 1" not in report and dump.endswith(report)
+    fields = json.loads(run("explain", *words, "--format", "json").out)
+    assert fields["rewrites"] and "graphs" not in fields
+
+
 @pytest.mark.parametrize(
     "model",
     [
@@ -278,6 +289,7 @@ def test_plain_values_and_scalar_tensors_as_inputs():
         (["my_model.py:build", "--input", f"fp32[{2**64}]"], "more elements than a tensor can"),
         (["my_model.py:build", "--dtype", "int8"], "floating point"),
         (["my_model.py:build", "--target", "tpu"], "cpu, sm_75, sm_80, sm_90"),
+        (["my_model.py:with_inputs", "--memory-limit", "lots"], "memory_limit must be"),
         (["my_model.py:build", "--after", "nothing"], "outer_linear"),
         (["my_model.py:build", "--disable", "bands"], "not 'bands'"),
         (["my_model.py:build", "--colour"], "--colour"),
