@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from torch.fx import GraphModule
 
+from fxfuse.capture.history import History
 from fxfuse.device.store import source_digest
 from fxfuse.errors import MemoryBudgetError
 from fxfuse.internals import compiler
@@ -28,7 +29,7 @@ class Backend:
     def __init__(self, *graph_and_inputs: NoReturn, **options: Any) -> None:
         if graph_and_inputs:
             raise TypeError("Backend takes only named options: pass backend=fxfuse.Backend(), not the class")
-        self._given = options
+        self._given, self._fxfuse_history = options, History()
         self._options, for_torch = parse_options(options)
         if for_torch.dynamic is not None or for_torch.fullgraph:
             raise ValueError(
@@ -51,8 +52,10 @@ class Backend:
         with compiler.unwrapped_by_dynamo(TypeError, ValueError):
             later = flattened({"options": options, **({"mode": mode} if mode else {})})
             merged = Backend(**flattened(self._given) | later)
+        record = self._fxfuse_history.begin(gm)
         with compiler.unwrapped_by_dynamo(MemoryBudgetError):
             findings = run_passes(gm, example_inputs, merged._options)
+        record(findings)
         guard_forward_ad()
         if merged._options.lower == "eager" or forward_ad_is_active():  # Inductor would drop the tangents
             return compiler.run_as_it_is(gm)
@@ -77,3 +80,4 @@ class Backend:
 
 
 compile_graph = Backend()  # the entry point behind backend="fxfuse"
+compile_graph._fxfuse_history = History(keeps=False)  # it serves every model of the process

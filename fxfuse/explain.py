@@ -1,10 +1,12 @@
-"""`explain`: what fxfuse would do to a model."""
+"""`explain` and `report_of`: what fxfuse would do to a model, and what it has done."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from fxfuse.capture.history import HISTORY, History
 from fxfuse.capture.trace import trace
 from fxfuse.optimize import check_model, unoptimized
 from fxfuse.options import as_arguments, parse_options
@@ -25,3 +27,15 @@ def explain(
             f"kwargs must be a dict, not {type(kwargs).__name__}: put all positional inputs in one tuple"
         )
     return trace(unoptimized(model), as_arguments(args), dict(kwargs or {}), *parse_options(options))
+
+
+def report_of(optimized: Any) -> Report:
+    """Reports what a result of `optimize`, or a `Backend`, has compiled so far. Nothing runs."""
+    history = inspect.getattr_static(optimized, HISTORY, None)
+    if not isinstance(history, History):
+        raise TypeError(
+            "report_of takes what fxfuse.optimize returned, or a fxfuse.Backend, "
+            f"not this {type(optimized).__name__}: "
+            'for backend="fxfuse", set the logger "fxfuse" to INFO'
+        )
+    return history.report()

@@ -5,15 +5,21 @@ from __future__ import annotations
 import copy
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
 from fxfuse.backend import Backend
+from fxfuse.capture.history import HISTORY, History
+from fxfuse.capture.methods import STANDS_FOR, OnInstance, diverting_methods
 from fxfuse.discard import without
 from fxfuse.internals.compiler import IGNORING_MODULE_COMPILE, compile_apart
+from fxfuse.internals.diversion import blind_to_diversion, call_with_hooks, guarding_hooks, undiverted, within
 from fxfuse.options import parse_options
 
 Model = TypeVar("Model", bound=Callable[..., Any])
@@ -47,34 +53,65 @@ def unoptimized(model: Any) -> Any:
     return getattr(model, _ORIGINAL, model)
 
 
-def _compile(entry: Callable[..., Any], like: Any, options: dict[str, Any]) -> Callable[..., Any]:
-    for_dynamo = {name: options[name] for name in ("dynamic", "fullgraph")}
-    backend = Backend(
-        **{name: value for name, value in options.items() if name not in (*for_dynamo, "discard")}
-    )
-    return functools.update_wrapper(compile_apart(entry, backend, **for_dynamo), like, updated=())
+@dataclass(eq=False)
+class _Compiler:
+    """Compiles the parts of one optimised model, each with a recompile limit of its own."""
+
+    options: dict[str, Any]
+    history: History = field(default_factory=lambda: History(is_watching=True))
+    submodules: WeakKeyDictionary[nn.Module, Callable[..., Any]] = field(default_factory=WeakKeyDictionary)
+
+    def function(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return without(function(*args, **kwargs), discard)
+
+        discard = self.options["discard"]
+        return functools.update_wrapper(self._compile(call, function), function, updated=())
+
+    def method(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return without(method(self, *args, **kwargs), discard)
+
+        discard = self.options["discard"]
+        return self._compile(forward, method)
+
+    def submodule(self, module: nn.Module) -> Callable[..., Any]:
+        """Nothing is discarded, since the method that calls it reads the result."""
+        if module not in self.submodules:
+            compiled = self._compile(call_with_hooks, type(module).forward, guarding_hooks)
+            self.submodules.setdefault(module, compiled)
+        return self.submodules[module]
+
+    def _compile(
+        self, entry: Any, like: Any, settings: Callable[[], AbstractContextManager[Any]] = nullcontext
+    ) -> Callable[..., Any]:
+        @contextmanager
+        def around(code: types.CodeType) -> Iterator[None]:
+            with history.watching(like, code), blind_to_diversion(), settings():
+                yield
+
+        history, options = self.history, self.options
+        for_dynamo = {name: options[name] for name in ("dynamic", "fullgraph")}
+        backend = Backend(**{name: x for name, x in options.items() if name not in (*for_dynamo, "discard")})
+        setattr(backend, HISTORY, history)
+        return compile_apart(entry, backend, around=around, **for_dynamo)
 
 
 def _optimize_function(function: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return without(function(*args, **kwargs), discard)
-
-    discard = options["discard"]
-    return _compile(call, function, options)
+    compiler = _Compiler(options)
+    compiled = compiler.function(function)
+    setattr(compiled, HISTORY, compiler.history)
+    return compiled
 
 
 def _optimize_module(module: nn.Module, options: dict[str, Any]) -> nn.Module:
     base: Any = type(module)
-    discard = options["discard"]
     if getattr(module, "cls_to_become", None):
         raise ValueError(f"{base.__name__} changes its class on the first call: call it once before optimize")
 
     def eager(self: nn.Module) -> nn.Module:
         """A slice of a Sequential is of the twin's class, but has no original."""
         return getattr(self, _ORIGINAL) if hasattr(self, _ORIGINAL) else _sharing_state(base, self)
-
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return without(base.forward(self, *args, **kwargs), discard)
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         return functools.partial(optimize, **options), (eager(self),)
@@ -85,18 +122,23 @@ def _optimize_module(module: nn.Module, options: dict[str, Any]) -> nn.Module:
     def deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
         return optimize(copy.deepcopy(eager(self), memo), **options)
 
-    patched = vars(module).get("forward")
+    compiler = _Compiler(options)
     namespace = {
-        "forward": _OverPatched(patched, options) if patched else _compile(forward, base.forward, options),
         "__reduce_ex__": reduce,
         "__copy__": shallow_copy,
         "__deepcopy__": deepcopy,
         **IGNORING_MODULE_COMPILE,
+        HISTORY: compiler.history,
         "__slots__": (_ORIGINAL,),
         # transformers keys a registry on str(self.__class__)
         **{name: getattr(base, name) for name in ("__qualname__", "__module__", "__doc__")},
     }
     subclass = types.new_class(base.__name__, (base,), exec_body=lambda body: body.update(namespace))
+    members = diverting_methods(module, compiler.submodule) | {
+        "forward": _Forward(module, subclass, compiler)
+    }
+    for name, member in members.items():
+        setattr(subclass, name, member)
     twin = _sharing_state(subclass, module)
     object.__setattr__(twin, _ORIGINAL, module)
     return twin
@@ -108,15 +150,50 @@ def _sharing_state(kind: type, module: nn.Module) -> nn.Module:
     return twin
 
 
-class _OverPatched:
-    """`forward` for a module whose instance has one of its own, which would hide a plain method."""
+class _Forward(OnInstance):
+    """The twin's `forward`. One that is set on the instance would hide a plain method."""
 
-    def __init__(self, patched: Callable[..., Any], options: dict[str, Any]) -> None:
-        self.patched, self.compiled = patched, _optimize_function(patched, options)
+    def __init__(self, module: nn.Module, kind: type, compiler: _Compiler) -> None:
+        @functools.wraps(type(module).forward)
+        def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            # The original's other methods are the plain ones, which Dynamo traces as it always does.
+            with undiverted():
+                return compiled(unoptimized(self) if type(self) is kind else self, *args, **kwargs)
 
-    def __get__(self, module: nn.Module | None, owner: type) -> Callable[..., Any]:
-        current = self.patched if module is None else vars(module).get("forward", self.patched)
-        return self.compiled if current is self.patched else current
+        super().__init__("forward", self._for_instance)
+        self.plain, self.forward, self.compiler = type(module).forward, forward, compiler
+        compiled = compiler.method(self.plain)
+        STANDS_FOR[forward] = self.plain
+        self.replacements: list[tuple[Any, Callable[..., Any]]] = []
+        if "forward" in vars(module):
+            self._compile_replacement(vars(module)["forward"])
 
-    def __set__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
-        vars(module)["forward"] = forward
+    def __get__(self, module: nn.Module | None, owner: type) -> Any:
+        if module is None:
+            return self.forward
+        current = module.__dict__.get("forward")
+        if torch.compiler.is_dynamo_compiling():  # within another model; Dynamo cannot make a method
+            return functools.partial(self.forward, module) if current is None else self._if_compiled(current)
+        if current is None or current == types.MethodType(self.plain, unoptimized(module)):
+            return types.MethodType(self.forward, module)
+        return self._for_instance(current)
+
+    def _for_instance(self, forward: Any) -> Any:
+        """One set after `optimize` may wrap the compiled one, and stays, unless it is a module's own."""
+        if (compiled := self._if_compiled(forward)) is not forward:
+            return compiled
+        owner = unoptimized(getattr(forward, "__self__", None))
+        is_plain = isinstance(owner, nn.Module) and forward == types.MethodType(type(owner).forward, owner)
+        return self._compile_replacement(forward) if is_plain else forward
+
+    def _if_compiled(self, forward: Any) -> Any:
+        for known, compiled in self.replacements:
+            if known is forward or (not torch.compiler.is_dynamo_compiling() and known == forward):
+                return compiled
+        return forward
+
+    def _compile_replacement(self, forward: Any) -> Callable[..., Any]:
+        compiled = within(undiverted, self.compiler.function(forward))
+        STANDS_FOR[compiled] = forward
+        self.replacements.append((forward, compiled))
+        return compiled

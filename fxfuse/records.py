@@ -81,6 +81,7 @@ class Analysis:
     fixed_sizes: list[FixedSize] = field(default_factory=list)
     stopped_at: GraphBreak | None = None
     graphs: list[GraphPair] = field(default_factory=list)
+    fallbacks: list[GraphBreak] = field(default_factory=list)  # functions that Dynamo no longer compiles
 
     @property
     def temporaries(self) -> list[Temporary]:

@@ -5,19 +5,22 @@ from __future__ import annotations
 import ast
 import linecache
 import re
+import sysconfig
 from collections.abc import Sequence
+from pathlib import Path
 from traceback import FrameSummary, format_list
+from typing import Any
 
 from torch.fx import Graph
 
+from fxfuse.capture.remedies import in_plain_words
 from fxfuse.passes.source import source_of
-from fxfuse.records import GraphBreak
+from fxfuse.records import FixedSize, GraphBreak
 
 SEGMENT_HINT = (
     "if this loop scales each segment of a packed tensor, "
     "fxfuse.ops.segment_mul(packed, weights, lengths=lengths) does it in one graph (segment_mul_ in place)"
 )
-_EXPLANATION = re.compile(r"Explanation: (\S.*)")
 _READS_VALUES = re.compile(r"item|tolist|data.dependent|slicing|scalar", re.IGNORECASE)
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.GeneratorExp)
 _CUTS = {"narrow", "split", "tensor_split", "split_with_sizes"}
@@ -32,12 +35,23 @@ def users_line(stack: Sequence[FrameSummary]) -> tuple[str | None, int | None]:
 
 
 def describe_break(stack: Sequence[FrameSummary], message: str) -> GraphBreak:
-    file, line = users_line(stack)
+    file, line = users_line([frame for frame in stack if not _is_pythons_own(frame.filename)])
     title = message.strip().partition("\n")[0]
-    explanation = _EXPLANATION.search(message)
-    reason = explanation[1].strip() if explanation else title
+    reason, remedy = in_plain_words(message)
     is_segment_loop = file and line and _READS_VALUES.search(title) and _scales_slices(file, line)
-    return GraphBreak(file, line, reason, SEGMENT_HINT if is_segment_loop else None)
+    return GraphBreak(file, line, reason, SEGMENT_HINT if is_segment_loop else remedy)
+
+
+def add_once(found: list[Any], item: GraphBreak | FixedSize) -> None:
+    """Dynamo meets a break once for each frame around it."""
+    if not any((known.file, known.line) == (item.file, item.line) for known in found):
+        found.append(item)
+
+
+def _is_pythons_own(file: str) -> bool:
+    """A break within `logging` or `copy` belongs to the line that called it."""
+    path = Path(file)
+    return path.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in path.parts
 
 
 def _scales_slices(file: str, line: int) -> bool:

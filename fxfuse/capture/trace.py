@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from fxfuse.capture.breaks import describe_break, users_line
+from fxfuse.capture.breaks import add_once, describe_break, users_line
 from fxfuse.capture.listing import list_graph
+from fxfuse.capture.remedies import NEEDS_REAL_INPUTS
 from fxfuse.capture.snapshot import Snapshot
 from fxfuse.discard import without
 from fxfuse.errors import MemoryBudgetError
@@ -33,7 +34,7 @@ from fxfuse.internals.observers import NEEDS_VALUES, Stack, observing
 from fxfuse.ir.findings import Findings
 from fxfuse.options import CompileOptions, Options
 from fxfuse.passes.pipeline import run_passes
-from fxfuse.records import FixedSize, GraphBreak, GraphPair
+from fxfuse.records import FixedSize, GraphPair
 from fxfuse.report import Report
 
 LARGEST_REAL_TENSOR = 2**28
@@ -70,7 +71,7 @@ def trace(
             result = tracer.run(model, args, kwargs)
         elif isinstance(error, NEEDS_VALUES):
             stack = traceback.extract_tb(error.__traceback__)
-            tracer.report.stopped_at = describe_break(stack, "it needs the values of a tensor")
+            tracer.report.stopped_at = describe_break(stack, NEEDS_REAL_INPUTS)
         else:
             raise
     check_result(result)
@@ -97,10 +98,10 @@ class _Tracer:
 
         def on_break(stack: Stack, message: str) -> None:
             snapshot.save_values()
-            _add_once(self.report.graph_breaks, describe_break(stack, message))
+            add_once(self.report.graph_breaks, describe_break(stack, message))
 
         def on_fixed_size(stack: Stack) -> None:
-            _add_once(self.report.fixed_sizes, FixedSize(*users_line(stack)))
+            add_once(self.report.fixed_sizes, FixedSize(*users_line(stack)))
 
         discard = self.for_torch.discard
         self.parameters = _positional_names(model)
@@ -181,9 +182,3 @@ def _positional_names(model: Callable[..., Any]) -> list[str]:
 
 def _is_meta(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_meta
-
-
-def _add_once(found: list[Any], item: GraphBreak | FixedSize) -> None:
-    """Dynamo meets a break once for each frame around it."""
-    if not any((known.file, known.line) == (item.file, item.line) for known in found):
-        found.append(item)

@@ -26,6 +26,7 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 from fxfuse.internals.tracing import wider_capture
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
+AroundFrame = Callable[[types.CodeType], AbstractContextManager[Any]]  # entered while Dynamo compiles it
 
 # For a subclass's namespace. What Module.compile stores on the instance would be called instead of forward.
 IGNORING_MODULE_COMPILE = {"_compiled_call_impl": property(lambda _: None, lambda *_: None)}
@@ -36,7 +37,7 @@ _CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).paramete
 
 
 def compile_apart(
-    entry: Any, backend: Compiler, *, dynamic: bool | None, fullgraph: bool
+    entry: Any, backend: Compiler, *, dynamic: bool | None, fullgraph: bool, around: AroundFrame = nullcontext
 ) -> Callable[..., Any]:
     """`torch.compile` of a plain function, with fxfuse's settings and a recompile limit of its own.
 
@@ -47,7 +48,7 @@ def compile_apart(
     context: Any = torch._dynamo.optimize(backend, nopython=fullgraph, dynamic=dynamic, **isolation)
     entry = _with_own_code(entry)
     if hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE=1 leaves none
-        context.callback = _with_settings(context.callback, entry.__code__, backend)
+        context.callback = _with_settings(context.callback, entry.__code__, backend, around)
     compiled = context(entry)
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -70,7 +71,7 @@ def _with_own_code(function: types.FunctionType) -> types.FunctionType:
 
 
 def _with_settings(
-    compile_frame: Callable[..., Any], entry: types.CodeType, backend: Compiler
+    compile_frame: Callable[..., Any], entry: types.CodeType, backend: Compiler, around: AroundFrame
 ) -> Callable[..., Any]:
     sizes_seen: Any = defaultdict(pgo.CodeState)  # else one model's lengths make the next one's dynamic
     entries_compiled = 0
@@ -84,7 +85,8 @@ def _with_settings(
             is_entry = frame.f_code is entry  # nothing of the call has run, so it can start again
             if is_entry and entries_compiled != before_waiting:
                 raise _CompiledMeanwhile
-            result = compile_frame(frame, *args, **kwargs)
+            with around(frame.f_code):
+                result = compile_frame(frame, *args, **kwargs)
             entries_compiled += is_entry and result.guarded_code is not None
             return result
 

@@ -7,15 +7,18 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from traceback import FrameSummary
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch._dynamo import config, convert_frame
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.tensor import SymNodeVariable
-from torch._guards import TracingContext
+from torch._guards import CompileContext, TracingContext
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.fx import GraphModule
 
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 _WRAPPED_ERROR = re.compile(r"with fake tensors: .*?: got (\w+)\(['\"](.*)['\"]\)")
@@ -53,6 +56,49 @@ def observing(
             mock.patch.object(SymNodeVariable, "evaluate_expr", evaluate_expr),
         ):
             yield
+
+
+@contextmanager
+def observing_limit(on_limit: Callable[[], None]) -> Iterator[None]:
+    """Calls back if Dynamo refuses to compile a frame once more. Hold Dynamo's lock."""
+    exceeds = convert_frame.exceeds_recompile_limit
+
+    def exceeds_recompile_limit(*args: Any, **kwargs: Any) -> Any:
+        verdict = exceeds(*args, **kwargs)
+        if verdict[0]:
+            on_limit()
+        return verdict
+
+    with mock.patch.object(convert_frame, "exceeds_recompile_limit", exceeds_recompile_limit):
+        yield
+
+
+class Compilation(NamedTuple):
+    """What a backend can tell of the graph that it is given."""
+
+    key: str  # the same where Dynamo starts a frame again, and throws away what the backend made
+    attempt: int
+    stack: Stack  # of the function that is compiled
+    is_last_allowed: bool
+    ended_by: tuple[Stack, str] | None  # a graph break
+
+
+def compilation_of(gm: GraphModule) -> Compilation:
+    trace, context = CompileContext.current_trace_id(), TracingContext.try_get()
+    reason = getattr(gm, "compile_subgraph_reason", None)
+    if trace is None or context is None:  # the backend was called by hand
+        return Compilation("", 0, (), False, None)
+    return Compilation(
+        str(trace.compile_id),
+        trace.attempt,
+        [frame_of(code) for code in context.traced_code[:1]],
+        (trace.compile_id.frame_compile_id or 0) + 1 >= config.recompile_limit,
+        (reason.user_stack, reason.reason) if reason and reason.graph_break and reason.user_stack else None,
+    )
+
+
+def frame_of(code: CodeType) -> FrameSummary:
+    return FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)
 
 
 def cause_of(error: BaseException) -> tuple[str, str, Stack]:

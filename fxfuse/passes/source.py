@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from pathlib import Path
 
@@ -19,6 +20,7 @@ def source_of(node: Node) -> tuple[str | None, int | None]:
     return (own[-1][0], int(own[-1][1])) if own else (None, None)
 
 
+@functools.cache
 def _package(file: str) -> str | None:
     packages = (folder.name for folder in Path(file).parents if (folder / "__init__.py").exists())
     return [None, *packages][-1]

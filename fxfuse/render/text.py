@@ -28,6 +28,7 @@ def report_text(analysis: Analysis, with_plans: bool = False) -> Text:
         "Declined": _declined(analysis),
         "Graph breaks": (line for each in analysis.graph_breaks for line in _graph_break(each)),
         "Sizes that Python fixes (each new size compiles again)": _fixed_sizes(analysis),
+        "Runs eagerly": _fallbacks(analysis),
         "Stopped early": _graph_break(analysis.stopped_at) if analysis.stopped_at else (),
         "Largest temporaries left": _temporaries(analysis),
     }
@@ -115,6 +116,13 @@ def _graph_break(each: GraphBreak) -> Iterator[Text]:
     yield _line(2, (each.reason, ""))
     if each.hint:
         yield _line(2, (f"hint: {each.hint}", "green"))
+
+
+def _fallbacks(analysis: Analysis) -> Iterator[Text]:
+    if not (analysis.graphs or analysis.rewrites or analysis.stopped_at):
+        yield _line(1, ("nothing has been compiled: no call so far has reached a graph", "yellow"))
+    for each in analysis.fallbacks:
+        yield from _graph_break(each)
 
 
 def _fixed_sizes(analysis: Analysis) -> Iterator[Text]:
