@@ -5,6 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,10 +14,13 @@ from torch import Tensor, nn
 
 from fxfuse.capture.snapshot import Snapshot
 from fxfuse.capture.trace import trace
-from fxfuse.cli.inputs import make_inputs
+from fxfuse.cli.inputs import TensorType, make_inputs
 from fxfuse.cli.models import Example, load_example, refuse_factory
 from fxfuse.cli.output import tell
+from fxfuse.cli.pretrained import build_pretrained, pretrained_source
+from fxfuse.cli.pretrained_inputs import complete_inputs
 from fxfuse.device.meters import describe_machine
+from fxfuse.explain import report_of
 from fxfuse.internals.fakes import tensors_in, tree_map_only
 from fxfuse.measure.compare import compare, three_ways
 from fxfuse.measure.doctor import diagnose
@@ -26,7 +30,7 @@ from fxfuse.records import Analysis
 from fxfuse.render.data import analysis_json, as_json, report_fields
 from fxfuse.render.diagnosis import diagnosis_text
 from fxfuse.render.dot import draw_dot
-from fxfuse.render.measurements import measurements_text
+from fxfuse.render.measurements import measurements_text, rewritten_text
 from fxfuse.render.svg import draw_svg
 from fxfuse.render.text import dump_text, graphs_code, report_text
 from fxfuse.render.words import dtype_name, place
@@ -62,7 +66,7 @@ def _traced(flags: Namespace, last_pass: str | None = None, lifted: bool = False
     options, for_torch = parse_options(_options(flags))
     example = _prepare(flags, None, torch.device("cpu" if flags.run else "meta"))
     args, kwargs = example.args, example.kwargs
-    if flags.backward:
+    if flags.backward and example.input_gradients:
         args, kwargs = with_gradients((args, kwargs))
     with torch.set_grad_enabled(flags.backward):
         report = trace(example.model, args, kwargs, options, for_torch, last_pass, refuse_factory, lifted)
@@ -76,21 +80,24 @@ def bench(flags: Namespace) -> Text | str:
     options = _options(flags)
     parse_options(options)
     example = _prepare(flags, flags.device, flags.device)
+    contenders = three_ways(example.model, **options)
     measurements = compare(
-        three_ways(example.model, **options),
+        contenders,
         example.args,
         example.kwargs,
         device=flags.device,
         backward=flags.backward,
+        input_gradients=example.input_gradients,
         parameters=_parameters(example.model),
         rounds=flags.rounds,
         progress=tell,
         check_result=refuse_factory,
     )
-    machine = describe_machine(flags.device)
+    machine, report = describe_machine(flags.device), report_of(contenders["fxfuse"])
     if flags.format == "json":
-        return as_json(machine=machine, backward=flags.backward, measurements=measurements)
-    return measurements_text(measurements, machine)
+        done = {name: getattr(report, name) for name in ("rewrites", "declined", "graph_breaks", "fallbacks")}
+        return as_json(machine=machine, backward=flags.backward, measurements=measurements, **done)
+    return measurements_text(measurements, machine) + "\n\n" + rewritten_text(report)
 
 
 def doctor(flags: Namespace) -> Text | str:
@@ -122,6 +129,8 @@ def _parameters(model: Any) -> list[Tensor]:
 def _prepare(flags: Namespace, model_device: torch.device | None, input_device: torch.device) -> Example:
     """The model and its inputs, cast and moved as the flags ask."""
     torch.manual_seed(0)
+    if (source := pretrained_source(flags.model)) is not None:
+        return _prepare_pretrained(source, flags, input_device)
     example = load_example(flags.model, bool(flags.input))
     if flags.input:
         args, kwargs = make_inputs(flags.input, input_device)
@@ -150,6 +159,18 @@ def _prepare(flags: Namespace, model_device: torch.device | None, input_device: 
         return x.to(input_device, flags.dtype if is_cast else x.dtype)
 
     example.args, example.kwargs = tree_map_only(Tensor, converted, (example.args, example.kwargs))
+    return example
+
+
+def _prepare_pretrained(source: str | Path, flags: Namespace, device: torch.device) -> Example:
+    model = build_pretrained(source, flags.dtype, device).train(flags.backward)
+    inputs = complete_inputs(model, flags.input or (), flags.backward)
+    example = Example(model, *make_inputs(inputs.items(), device), input_gradients=False)
+    if device.type == "meta" and isinstance(labels := inputs.get("labels"), TensorType):
+        example.kwargs["labels"] = labels.make(torch.device("cpu"))  # a model may check them before it starts
+    _check_dtypes(example)
+    typed = " ".join(f'--input "{name}={value}"' for name, value in inputs.items())
+    tell(f"{type(model).__name__} in {dtype_name(model.dtype)}, with {typed}")
     return example
 
 

@@ -1,4 +1,4 @@
-"""Runs a command, writes its result, and turns any error into one line."""
+"""Runs a command, writes its result, and turns any error into a plain message."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ from rich.text import Text
 from fxfuse.capture.breaks import users_line
 from fxfuse.cli.flags import UsageError, parse_flags
 from fxfuse.cli.output import check_spares, imported_files, tell, write
+from fxfuse.errors import MemoryLimitError
 from fxfuse.internals.observers import cause_of
-from fxfuse.render.words import place
+from fxfuse.render.words import place, printable
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -35,6 +36,9 @@ def main(argv: list[str] | None = None) -> int:
     except Exception as error:
         if flags.traceback:
             raise
+        if isinstance(error, MemoryLimitError):  # it lists the lines that hold the memory
+            first, *more = str(error).split("\n")
+            return _fail(first, *more, status=1)
         return _fail(_in_one_line(error), status=1)
     return int(flags.status)
 
@@ -81,6 +85,8 @@ def _users_place(error: BaseException) -> str:
     return places[-1] if places else ""
 
 
-def _fail(message: str, status: int) -> int:
+def _fail(message: str, *more: str, status: int) -> int:
     tell(f"error: {message}")
+    for line in more:
+        print(printable(line), file=sys.stderr)
     return status

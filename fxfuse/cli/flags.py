@@ -14,6 +14,7 @@ from fxfuse.cli import commands
 from fxfuse.cli.inputs import parse_input, parse_model_dtype
 from fxfuse.cli.models import FORMS, split_reference
 from fxfuse.cli.output import check_spares, format_for, parse_output
+from fxfuse.cli.pretrained import pretrained_source
 from fxfuse.device.meters import default_device
 from fxfuse.kernels.checks import parse_choice
 from fxfuse.kernels.dispatch import KERNEL_CHOICES
@@ -100,7 +101,8 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
         )
     try:
         if "model" in flags:
-            check_spares(flags.output, [os.path.expanduser(split_reference(flags.model)[0])])
+            source = pretrained_source(flags.model) or os.path.expanduser(split_reference(flags.model)[0])
+            check_spares(flags.output, [source])
         flags.format = flags.format or format_for(flags.output, flags.formats)
         if getattr(flags, "lifted", False) and flags.format not in commands.TABLE_FORMATS:
             raise ValueError(f"--lifted needs the format text or json, not {flags.format}")
@@ -151,7 +153,7 @@ def _add_model_flags(command: _Parser) -> None:
     add(
         "model",
         metavar="MODEL",
-        help=f"{FORMS}; the name is of a model, or of a factory that may also return inputs",
+        help=f"{FORMS}; `name` is a model, or a factory that may also return inputs",
     )
     add(
         "-i", "--input", type=_checked(parse_input), action="append", metavar="TYPE",

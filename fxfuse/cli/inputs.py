@@ -14,6 +14,7 @@ import torch
 
 from fxfuse.kernels import dtypes
 from fxfuse.options import suggestion
+from fxfuse.render.words import tensor_type
 
 # With torch's own names, but for the quantized ones, which need a scale.
 DTYPES = {
@@ -31,6 +32,9 @@ _TENSOR = re.compile(r"([\w.]+)\s*(?:\[([^]]*)\]|\(([^)]*)\))")
 class TensorType:
     dtype: torch.dtype
     shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return tensor_type(str(self.dtype), self.shape)
 
     def make(self, device: torch.device) -> torch.Tensor:
         """Ones are valid as token ids and as a mask, which random integers seldom are."""

@@ -22,7 +22,7 @@ from torch import nn
 from fxfuse.optimize import check_model, unoptimized
 from fxfuse.options import suggestion
 
-FORMS = "file.py:name, package.module:name or file.pt2"
+FORMS = "file.py:name, package.module:name, file.pt2, hf:ORG/NAME or a saved model's folder"
 
 
 @dataclass
@@ -33,6 +33,7 @@ class Example:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     is_exported: bool = False
+    input_gradients: bool = True  # whether a backward pass also finds those of the floating-point inputs
 
 
 def split_reference(reference: str) -> tuple[str, str]:

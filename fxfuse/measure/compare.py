@@ -34,17 +34,20 @@ def compare(
     *,
     device: torch.device,
     backward: bool = False,
+    input_gradients: bool = True,
     parameters: Iterable[Tensor] = (),
     rounds: int = 5,
     progress: Progress = lambda _: None,
     check_result: Callable[[Any], None] = lambda _: None,
 ) -> list[Measurement]:
-    """With `backward`, a call also finds the gradients of the floating-point inputs and of `parameters`.
+    """With `backward`, a call also finds the gradients of `parameters`, and by default of the inputs.
 
     Errors are against an earlier call of the first contender that fits in memory. So its own error is
     zero unless it draws random numbers.
     """
-    step = Step(args, kwargs or {}, list(parameters), backward, check_result)
+    step = Step(
+        args, kwargs or {}, list(parameters), backward, check_result, input_gradients, accumulates=True
+    )
     measurements = {name: Measurement(name) for name in contenders}
     runs = {}
     reference = None

@@ -15,7 +15,10 @@ Contender = Callable[..., Any]
 
 
 class Step:
-    """One call, forward or forward and backward, that any contender can make."""
+    """One call, forward or forward and backward, that any contender can make.
+
+    With `accumulates`, it calls `backward()` as a training loop does, which a reentrant checkpoint needs.
+    """
 
     def __init__(
         self,
@@ -24,11 +27,13 @@ class Step:
         parameters: list[Tensor],
         backward: bool,
         check_result: Callable[[Any], None] = lambda _: None,
+        input_gradients: bool = True,
+        accumulates: bool = False,
     ) -> None:
-        self.args = with_gradients(args) if backward else args
-        self.kwargs = with_gradients(kwargs) if backward else kwargs
+        self.args = with_gradients(args) if backward and input_gradients else args
+        self.kwargs = with_gradients(kwargs) if backward and input_gradients else kwargs
         self.leaves = [x for x in tensors_in((self.args, self.kwargs, parameters)) if x.requires_grad]
-        self.backward, self.check_result = backward, check_result
+        self.backward, self.check_result, self.accumulates = backward, check_result, accumulates
         self.output_gradients: list[Tensor] = []
 
     def __call__(self, contender: Contender) -> list[Tensor]:
@@ -43,7 +48,17 @@ class Step:
         if not outputs:
             raise ValueError("there is no backward pass to measure: no output of the model needs a gradient")
         self.output_gradients = self.output_gradients or [torch.randn_like(x) for x in outputs]
-        return torch.autograd.grad(outputs, self.leaves, self.output_gradients, materialize_grads=True)
+        if not self.accumulates:
+            return torch.autograd.grad(outputs, self.leaves, self.output_gradients, materialize_grads=True)
+        earlier = [x.grad for x in self.leaves]
+        try:
+            for leaf in self.leaves:
+                leaf.grad = None
+            torch.autograd.backward(outputs, self.output_gradients)
+            return [torch.zeros_like(x) if x.grad is None else x.grad for x in self.leaves]
+        finally:
+            for leaf, gradient in zip(self.leaves, earlier):
+                leaf.grad = gradient
 
     def undone(self, contender: Contender) -> Snapshot:
         """A model may write to its inputs or buffers, and each contender must start from the same ones."""

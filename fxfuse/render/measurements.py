@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rich.text import Text
 
-from fxfuse.records import Measurement
+from fxfuse.records import Analysis, Measurement
 from fxfuse.render.text import table
-from fxfuse.units import in_bytes, in_seconds
+from fxfuse.render.words import place, times
+from fxfuse.units import counted, in_bytes, in_seconds
 
 HEADINGS = ("", "time", "speed-up", "peak memory", "error", "first call", "")
 RANDOM_ERROR = 1e-3
@@ -26,6 +28,20 @@ def measurements_text(measurements: Sequence[Measurement], machine: Mapping[str,
     notes.append(machine_in_words(machine))
     lines = table(1, aligned, ("bold", "", "bold", "", "", "", "yellow"))
     return Text("\n").join([*lines, Text(), *(Text(f"  {note}", "dim") for note in notes)])
+
+
+def rewritten_text(analysis: Analysis) -> Text:
+    """A line for each rewrite, and for each place that none can reach."""
+    rewrites = Counter((x.kind, place(x.file, x.line), x.summary) for x in analysis.rewrites)
+    rows = [(kind, times(count), where, summary) for (kind, where, summary), count in rewrites.items()]
+    for label, found in (("graph break", analysis.graph_breaks), ("runs eagerly", analysis.fallbacks)):
+        rows += [(label, "", place(x.file, x.line), x.reason) for x in found]
+    title = (
+        f"fxfuse made {counted(len(analysis.rewrites), 'rewrite')}" if rewrites else "fxfuse rewrote nothing"
+    )
+    if analysis.declined:
+        title += f", and declined {len(analysis.declined)}: fxfuse explain says why"
+    return Text("\n").join([Text(f"  {title}", "bold"), *table(2, rows, ("green", "", "cyan", ""))])
 
 
 def machine_in_words(machine: Mapping[str, str]) -> str:

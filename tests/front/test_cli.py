@@ -14,6 +14,7 @@ import torch
 from fxfuse.cli import main
 from fxfuse.cli.inputs import TensorType, parse_input
 from fxfuse.device import meters
+from fxfuse.errors import MemoryLimitError
 from tests.front.models import Outer, outer_inputs
 
 MODEL_FILE = """\
@@ -342,3 +343,20 @@ def test_bench_measures_a_training_step_three_ways(run, monkeypatch):
         for each in result["measurements"]
     )
     assert "round 2 of 2" in captured.err
+    assert kinds(captured) == ["outer_linear"]
+
+
+@pytest.mark.parametrize(("force", "said"), [(["--force"], "outer_linear"), ([], "rewrote nothing")])
+def test_bench_says_what_was_rewritten(run, monkeypatch, force, said):
+    monkeypatch.setattr(meters, "SHORTEST_SAMPLE_SECONDS", 1e-9)
+    monkeypatch.setattr(torch, "compile", lambda model: model)  # Inductor is slow
+    assert said in run("bench", "my_model.py:with_inputs", "--lower", "eager", "--rounds", "1", *force).out
+
+
+def test_an_unmet_limit_keeps_its_lines(capsys, monkeypatch):
+    def refusing(_, __, options, ___):
+        raise MemoryLimitError(f"{options.memory_limit} is too little\n\n  1 GiB  odd\x1b.py:3")
+
+    monkeypatch.setattr("fxfuse.capture.trace.run_passes", refusing)
+    assert main(["explain", "my_model.py:with_inputs", "--memory-limit", "1 kib"]) == 1
+    assert capsys.readouterr().err.endswith("error: 1024 is too little\n\n  1 GiB  odd\\x1b.py:3\n")

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fxfuse.device import meters
 from fxfuse.device.error import largest_error
@@ -42,6 +43,17 @@ def test_a_wrong_gradient_shows_only_with_backward(measure, device, backward, er
     weight = nn.Parameter(torch.ones(4, device=device))
     contenders = {"right": lambda x: x * weight, "wrong": lambda x: x * weight.detach()}
     assert measure(contenders, torch.ones(4), backward=backward, parameters=[weight])["wrong"].error == error
+
+
+def test_the_gradients_within_a_reentrant_checkpoint_count_and_are_not_left_behind(measure, device):
+    weight = nn.Parameter(torch.ones(4, device=device))
+    contenders = {
+        "plain": lambda x: x * weight,
+        "right": lambda x: checkpoint(lambda y: y * weight, x, use_reentrant=True),
+        "wrong": lambda x: checkpoint(lambda y: y * weight.detach(), x, use_reentrant=True),
+    }
+    found = measure(contenders, torch.ones(4), backward=True, parameters=[weight])
+    assert [each.error for each in found.values()] == [0, 0, 1] and weight.grad is None
 
 
 def test_a_contender_that_does_not_fit_leaves_the_others_measured(measure):
