@@ -7,10 +7,13 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from benchmarks.case import EAGER, Case
 from benchmarks.meter import OUT_OF_MEMORY
 from benchmarks.pool import Job, Limits, Pool
 from benchmarks.results import Results
+from fxfuse.planner.machine import machine_for
 
 
 def _jobs(case: Case, wanted: list[str], missing: list[str]) -> Iterator[Job]:
@@ -53,6 +56,8 @@ def run(cases: Sequence[Case], results: Results, limits: Limits, without: Collec
                 kept = {name: each for name, each in found.items() if each.get("problem") not in postponed}
                 results.add(by_key[key], record | {"contenders": kept})
 
+    if cases:  # now, since the workers would plan with the rates of a busy device
+        machine_for(torch.device(results.setting.device))
     if limits.workers > 1 or limits.compile_only:
         work_through(limits, postponed=[OUT_OF_MEMORY])  # the other workers may have held the memory
     if limits.compile_only:

@@ -6,12 +6,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 from torch._higher_order_ops.flex_attention import flex_attention as _operator
 from torch.nn.attention.flex_attention import BlockMask, _apply_kernel_options
 
-from fxfuse.internals.symbols import size_of
+from fxfuse.internals.symbols import expression_of, size_of
+
+_TAKES_EXPRESSIONS = torch.__version__ >= "2.13"
 
 
 def flex_attention(
@@ -42,6 +45,8 @@ def flex_attention(
         given |= {name: torch.zeros_like(each), f"full_{name}": each}
     mask = BlockMask(**given)
     options = dict(_apply_kernel_options(q, k, v, with_log_sum, None))
+    if not _TAKES_EXPRESSIONS:
+        buffers = [_with_plain_sizes(x) if x.requires_grad else x for x in buffers]
     # The backward needs the sizes of each gradient, and takes only those that are passed as Dynamo would.
     sizes = [size for x in buffers if x.requires_grad for size in x.shape if isinstance(size, torch.SymInt)]
 
@@ -52,3 +57,15 @@ def flex_attention(
         q, k, v, without_sizes, mask.as_tuple(), 1.0, options, (*sizes, *buffers), (tiles,)
     )
     return out, log_sum * math.log(2)
+
+
+def _with_plain_sizes(x: Tensor) -> Tensor:
+    """A size such as `2 * n - 1` becomes a number, so each length is compiled apart."""
+    is_plain = [isinstance(expression_of(size), (int, sympy.Symbol)) for size in x.shape]
+    if all(is_plain):
+        return x
+    shape = [size if plain else int(size) for size, plain in zip(x.shape, is_plain)]
+    # `view` would derive the sizes from the old ones again.
+    return x.clone(memory_format=torch.contiguous_format).as_strided(
+        shape, [math.prod(shape[dim + 1 :]) for dim in range(x.ndim)]
+    )

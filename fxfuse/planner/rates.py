@@ -19,6 +19,7 @@ from fxfuse.units import MIB
 _CPU = torch.device("cpu")
 _ROUNDS = 5
 _LONG_ENOUGH_SECONDS = 0.03  # a slower call gets two rounds
+_GPU_SAMPLE_SECONDS = 1e-3  # waiting for a card takes as long as one of these calls
 _OPS_PER_LAUNCH = 4  # a kernel comes with its allocation and some views
 _LOOP_FLOPS_PER_ELEMENT = 2.5  # a fused loop does as many while eager adds two cached numbers
 
@@ -134,5 +135,7 @@ def _fastest(runs: dict[str, Callable[[], Any]], device: torch.device, rounds: i
     for turn in range(rounds):
         for name, run in runs.items():
             if turn < 2 or best[name] < _LONG_ENOUGH_SECONDS:
-                best[name] = min(best[name], seconds_per_call(run, device), seconds_per_call(run, device))
+                alone = seconds_per_call(run, device)
+                calls = 1 if device.type == "cpu" else math.ceil(_GPU_SAMPLE_SECONDS / alone)
+                best[name] = min(best[name], alone, seconds_per_call(run, device, calls))
     return best

@@ -47,7 +47,8 @@ def lowering_for_cuda():
 
     def first_choice(name, choices, *args, **kwargs):
         rendered.append(name)
-        return choices[0].output_node(), choices[0]
+        node = choices[0].output_node()
+        return (node, choices[0]) if torch.__version__ >= "2.13" else node
 
     driver = SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32))
     names = vars(flex) | {"autotune_select_algorithm": first_choice}

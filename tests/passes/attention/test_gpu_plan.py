@@ -58,7 +58,7 @@ def test_flex_attention_gets_only_the_tiles_in_reach(name):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="patches this version's Inductor")
+@pytest.mark.skipif(torch.__version__[:4] not in ("2.11", "2.13"), reason="patches these versions' Inductor")
 @pytest.mark.parametrize("name", ["buckets", "packed"])
 def test_inductor_lowers_both_passes_for_symbolic_sizes(name):
     with flex_on_a_cpu(), lowering_for_cuda() as rendered:

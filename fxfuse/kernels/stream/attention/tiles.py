@@ -38,14 +38,15 @@ def _by_tile(x: Tensor, dim: int, tile: int, extreme: Callable[[Tensor, int], Te
 
 
 def _extremes(x: Tensor, tile: int) -> list[Tensor]:
-    x = x.view(torch.uint8) if x.dtype == torch.bool else x
+    x = x.byte() if x.dtype == torch.bool else x  # torch 2.11's Inductor cannot view booleans as bytes
     return [_by_tile(_by_tile(x, -2, tile, f), -1, tile, f) for f in (torch.amin, torch.amax)]
 
 
 @custom_op("tile_bounds")
 def tile_bounds(pairs: Tensor, tile: int) -> Tensor:
     """The least and the greatest value of each tile. Layers that share a mask share this pass over it."""
-    return torch.stack(_extremes(pairs, tile)).to(pairs.dtype).contiguous()
+    numbers = pairs.view(torch.uint8) if pairs.dtype == torch.bool else pairs
+    return torch.stack(_extremes(numbers, tile)).to(pairs.dtype).contiguous()
 
 
 @tile_bounds.register_fake
