@@ -13,6 +13,7 @@ from fxfuse.errors import MemoryBudgetError
 from fxfuse.internals import compiler
 from fxfuse.internals.autograd import forward_ad_is_active
 from fxfuse.internals.guards import guard_forward_ad
+from fxfuse.internals.resumes import free_at_this_break
 from fxfuse.kernels.foreign import hide_untraceable_backwards
 from fxfuse.kernels.stream.returned import compiled_but_for_returned
 from fxfuse.options import flattened, parse_options
@@ -57,6 +58,7 @@ class Backend:
             findings = run_passes(gm, example_inputs, merged._options)
         record(findings)
         guard_forward_ad()
+        free_at_this_break()
         if merged._options.lower == "eager" or forward_ad_is_active():  # Inductor would drop the tangents
             return compiler.run_as_it_is(gm)
         config = compiler.inductor_mode_config(merged._mode) | dict(merged._for_inductor)

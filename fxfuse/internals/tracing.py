@@ -19,6 +19,7 @@ from torch._guards import TracingContext
 from torch._subclasses import fake_impls
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from fxfuse.internals.resumes import freeing_at_breaks
 from fxfuse.internals.scopes import any_globals
 from fxfuse.internals.symbols import Symbols, expression_of
 
@@ -41,6 +42,7 @@ def wider_capture() -> Iterator[None]:
     with (
         einsum_paths_from_hints(),
         any_globals(),
+        freeing_at_breaks(),
         _entry(get_torch_obj_rule_map(), opt_einsum.contract, _ContractAsOneNode),
         _entry(fake_ops, torch.ops.aten.repeat_interleave.Tensor, repeated.repeat_interleave),
         mock.patch.object(OutputGraph, "call_user_compiler", call_user_compiler),
