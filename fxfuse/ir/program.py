@@ -99,6 +99,7 @@ class Schedule:
     most_bytes: int
     is_forced: bool  # at least three blocks along each axis, the last one shorter
     compiles: bool
+    has_turns: bool = False  # the blocks are a model's own, and other lengths would change the result
 
 
 @dataclass(frozen=True)
@@ -227,7 +228,9 @@ def encoded(x: Any) -> Any:
     if isinstance(x, complex):
         return {"complex": [x.real, x.imag]}
     if type(x) in _RECORDS.values():
-        return {type(x).__name__: [encoded(getattr(x, field.name)) for field in dataclasses.fields(x)]}
+        fields = [encoded(getattr(x, field.name)) for field in dataclasses.fields(x)]
+        # Without `has_turns`, the text is one that earlier releases read.
+        return {type(x).__name__: fields[:-1] if isinstance(x, Schedule) and not x.has_turns else fields}
     raise TypeError(f"a program cannot store {type(x).__name__}")
 
 

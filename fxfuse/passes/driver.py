@@ -18,10 +18,10 @@ from fxfuse.options import Options
 from fxfuse.passes.edit.editor import Editor
 from fxfuse.passes.edit.saved import Saved
 from fxfuse.passes.flow.flow import Flow
-from fxfuse.passes.flow.recording import Recordings
+from fxfuse.passes.flow.recording import Effect, Recording, Recordings, argument_nodes
 from fxfuse.passes.flow.targets import name_of
 from fxfuse.passes.prove.facts import DependsOnData
-from fxfuse.passes.shape_prop import EfficientShapeProp
+from fxfuse.passes.shape_prop import EfficientShapeProp, fake_of
 from fxfuse.passes.site import Applied, GraphRule, Proposal, Rule, Site, Sweep
 from fxfuse.passes.source import source_of
 from fxfuse.planner.choice import Trade
@@ -45,6 +45,8 @@ class Driver:
     ) -> None:
         self._is_outermost = is_outermost
         self.caller: Node | None = None  # the node that runs this graph, if only one does
+        self.called: dict[Node, Driver] = {}  # the bodies, by their callers
+        self.is_gone = False  # a rewrite has taken its caller's place
         self.module, self.symbols = module, Symbols(fake_mode.shape_env)
         self.symbols.spell_out_products()
         self.assumed: list[sympy.Basic] = []
@@ -71,6 +73,7 @@ class Driver:
                     EfficientShapeProp(body).reuse()
                     driver = Driver(body, self._recordings.fake_mode, mode, self._is_guarded, False)
                     driver.caller = node if self._is_called_once(names) else None
+                    self.called |= {node: driver} if driver.caller else {}
                     yield from (driver, *driver.bodies())
 
     def _is_called_once(self, names: list[str]) -> bool:
@@ -83,6 +86,30 @@ class Driver:
             self._recordings.pop(node, None)
         vars(self).pop("flow", None)
         self.module.recompile()
+
+    @contextmanager
+    def trusting(self, calls: Sequence[Node]) -> Iterator[None]:
+        """Within the block, the flow takes these calls of bodies to do no more than read their operands."""
+        for call in calls:
+            inputs = [fake_of(x) for x in argument_nodes(call)]
+            self._recordings[call] = Recording(Effect.READS, inputs, fake_of(call))
+        if calls:
+            self.changed()
+        try:
+            yield
+        finally:
+            if calls:
+                self._drop_uncalled(calls)
+                self.changed(*calls)
+
+    def _drop_uncalled(self, calls: Sequence[Node]) -> None:
+        graph = self.module.graph
+        for call in set(calls).difference(graph.nodes):
+            self.called.pop(call).is_gone = True
+        gone = [x for x in graph.find_nodes(op="get_attr") if not x.users]
+        for node in (x for x in gone if isinstance(getattr(self.module, str(x.target), None), GraphModule)):
+            graph.erase_node(node)
+            delattr(self.module, str(node.target))
 
     def remove_dead_code(self, for_inductor: bool = False, copies: Sequence[Node] = ()) -> None:
         with self.editing(for_inductor) as editor:

@@ -28,6 +28,7 @@ from fxfuse.passes.rules.contraction.rule import contraction
 from fxfuse.passes.rules.outer_linear.rule import outer_linear
 from fxfuse.passes.rules.segment.lone_row import allow_lone_rows
 from fxfuse.passes.rules.segment.rule import segment
+from fxfuse.passes.rules.stream.loops.rule import roll_loops
 from fxfuse.passes.rules.stream.rule import stream
 from fxfuse.passes.shape_prop import EfficientShapeProp, fake_of
 from fxfuse.passes.site import GraphRule, Rule
@@ -51,7 +52,17 @@ class GraphPass(NamedTuple):
         return driver.run_over_graph(self.kind, self.rule, options)
 
 
-PASSES: dict[str, Pass | GraphPass] = {
+class LoopPass(NamedTuple):
+    """It takes the innermost graphs first, since a turn of a loop may be a checkpoint with a loop in it."""
+
+    kind: str
+    takes_large_turns: bool
+
+    def run(self, driver: Driver, options: Options) -> Findings:
+        return roll_loops(driver, self.kind, options, self.takes_large_turns)
+
+
+PASSES: dict[str, Pass | GraphPass | LoopPass] = {
     "rel_pos": Pass("rel_pos", rel_pos),
     "window_attention": Pass("window_attention", window_attention),
     "attention": Pass("attention", early_attention),
@@ -62,8 +73,10 @@ PASSES: dict[str, Pass | GraphPass] = {
     "contraction": Pass("contraction", contraction),
     "later_attention": Pass("attention", later_attention),
     "mask_rows": GraphPass("attention", rows_of_masks),
+    "loops": LoopPass("stream", takes_large_turns=False),
     "stream": GraphPass("stream", stream),
     "unstreamed_attention": Pass("attention", unstreamed_attention),
+    "large_loops": LoopPass("stream", takes_large_turns=True),
 }
 PASS_NAMES = ("shape_prop", *PASSES)
 _warned: set[str] = set()
@@ -102,11 +115,12 @@ def run_rules(
             moved.move_in()
     for name in PASS_NAMES:
         if name in PASSES and PASSES[name].kind not in options.disable:
-            for driver in drivers:
+            for driver in drivers[::-1] if isinstance(PASSES[name], LoopPass) else drivers:
                 with _contained(name):
                     found = PASSES[name].run(driver, options)
                     findings.rewrites += found.rewrites
                     findings.declined += found.declined
+            drivers[:] = [x for x in drivers if not x.is_gone]
         with _contained(name):
             if name == "later_attention":
                 moved.finish()

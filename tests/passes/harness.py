@@ -18,13 +18,14 @@ from fxfuse.options import parse_options
 from fxfuse.passes.pipeline import run_passes
 from fxfuse.passes.rules.attention.general import rule as attention_rule
 from fxfuse.passes.rules.stream import splice
+from fxfuse.passes.rules.stream.loops import loop
 from tests.accuracy import rms_error
 
 TOLERANCE = {torch.float64: 1e-9, torch.complex128: 1e-9, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 
 
-def _uncompiled(*args):
-    return dataclasses.replace(Schedule(*args), compiles=False)
+def _uncompiled(*args, **kwargs):
+    return dataclasses.replace(Schedule(*args, **kwargs), compiles=False)
 
 
 class Rewritten:
@@ -51,7 +52,7 @@ class Rewritten:
     def _backend(self, gm, example_inputs):
         # Planned for Inductor, a stream would compile its body even here.
         with contextlib.ExitStack() as patches:
-            for module in () if self._compiles else (splice, attention_rule):
+            for module in () if self._compiles else (splice, loop, attention_rule):
                 patches.enter_context(mock.patch.object(module, "Schedule", _uncompiled))
             found = run_passes(gm, example_inputs, self._options)
         self.findings.rewrites += found.rewrites

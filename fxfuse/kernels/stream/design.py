@@ -10,6 +10,8 @@ from fxfuse.planner.blocks import even_step
 
 def steps_for(schedule: Schedule, sizes: Sequence[int]) -> list[int]:
     """The first of `sizes` are the axes' lengths."""
+    if schedule.has_turns:
+        return list(schedule.steps)
     axes, least = range(len(schedule.steps)), schedule.least_steps
     steps = [max(even_step(sizes[axis], schedule.steps[axis]), least[axis]) for axis in axes]
     while sum(held.at([*steps, *sizes[len(steps) :]]) for held in schedule.held) > schedule.most_bytes:

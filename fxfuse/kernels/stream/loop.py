@@ -215,6 +215,8 @@ class _Loop:
 
         Where Inductor sees that rows are few and long, it does not keep a row in cache between its loops.
         """
+        if self._program.schedule.has_turns:
+            return True
         is_few = self.device.type == "cpu" and _ROWS_PER_THREAD * torch.get_num_threads() <= step < _MANY_ROWS
         return size % step == 0 and not is_few
 

@@ -14,8 +14,9 @@ from fxfuse.internals.autograd import is_batched_gradient, without_autocast
 from fxfuse.ir.program import Program
 from fxfuse.kernels.registry import custom_op
 from fxfuse.kernels.stream import loop
-from fxfuse.kernels.stream.places import Placed
+from fxfuse.kernels.stream.places import Placed, length_of
 from fxfuse.kernels.stream.reference import Block
+from fxfuse.planner.blocks import tiles
 
 
 @custom_op("stream")
@@ -109,12 +110,20 @@ def gradients_of(
         return dict(zip(wanted, stream_backward(inputs, flat, sizes, text, list(seeds), wanted)))
     # For higher derivatives: the definition's own gradients, which do hold its large temporary.
     program = Program.from_text(text)
-    whole = tuple(slice(0, size) for size in sizes[: program.axes])
+    axes = sizes[: program.axes]
+    boxes = (
+        tiles(axes, program.schedule.steps)
+        if program.schedule.has_turns
+        else [tuple(slice(0, x) for x in axes)]
+    )
     with without_autocast(), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
-        views = [x.view_as(x) for x in inputs]
-        reads = [Placed(views[read.input], read.place, sizes).block(whole, sizes) for read in program.reads]
-        block = Block(program, sizes, reads, loop.device_of(inputs))
-        pairs = [(next(block.parts(program.results[number])), given[-1]) for number, given in seeds.items()]
+        views, pairs = [x.view_as(x) for x in inputs], []
+        for box in boxes:
+            own = [*map(length_of, box), *sizes[program.axes :]]
+            reads = [Placed(views[read.input], read.place, sizes).block(box, own) for read in program.reads]
+            block = Block(program, own, reads, loop.device_of(inputs))
+            for result, grad in ((program.results[number], given[-1]) for number, given in seeds.items()):
+                pairs.append((next(block.parts(result)), Placed(grad, result.place, sizes).view(box)))
         pairs = [(value, grad.reshape(value.shape)) for value, grad in pairs if value.requires_grad]
         values, grads = [value for value, _ in pairs], [grad for _, grad in pairs]
         leaves = [views[number] for number in wanted]

@@ -144,6 +144,12 @@ class Editor:
             self._old_arguments.setdefault(user, (user.args, user.kwargs))
             user.replace_input_with(old, new)
 
+    def drop(self, write: Node) -> None:
+        """For a rule over a whole graph: new code makes this write instead."""
+        if (written := self.flow.value_of(write)) and written.node:  # an in-place call gives its argument
+            self.redirect(write, written.node, list(write.users))
+        self.liveness.dead[write] = None
+
     def set_argument(self, node: Node, name: str, place: int, new: Node) -> None:
         """`place` is the argument's position, unless the node gives it by name."""
         self._old_arguments.setdefault(node, (node.args, node.kwargs))

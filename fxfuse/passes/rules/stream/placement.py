@@ -28,7 +28,7 @@ def node_for(body: Body) -> Node | None:
     if not all(_can_be_taken_again(view, has_grad) for result in ends for view in result.views()):
         return None
     draws = (graph.positions[op.node] for op in ops if op.name == "dropout")
-    first = max([0, *(_ready_at(graph, x) for x in inputs), *draws])
+    first = max([0, *(ready_at(graph, x) for x in inputs), *draws])
     last = min((graph.positions[op.node] for _, op in readers), default=len(graph.positions))
     nodes = {op.node for op in ops if op.mode.grad == has_grad and first <= graph.positions[op.node] <= last}
 
@@ -60,7 +60,7 @@ def _can_be_taken_again(view: Version, has_grad: bool) -> bool:
     return can_be_called_again(op)
 
 
-def _ready_at(graph: Graph, version: Version) -> int:
+def ready_at(graph: Graph, version: Version) -> int:
     """The position of the first node that can read it."""
     value, flow = version.value, graph.flow
     if value.node is None:  # it is made again from the arguments of the node that holds it

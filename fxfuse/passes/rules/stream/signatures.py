@@ -76,7 +76,7 @@ class Signature:
 def signature_of(version: Version, facts: Facts) -> Signature | None:
     """None for an op that is not known well enough."""
     op, value = version.op, version.value
-    if op is None or not op.name or not _is_plain(version):
+    if op is None or not op.name or not is_plain(version):
         return None
     try:
         for size in value.shape:
@@ -88,7 +88,7 @@ def signature_of(version: Version, facts: Facts) -> Signature | None:
         return None
 
 
-def _is_plain(version: Version) -> bool:
+def is_plain(version: Version) -> bool:
     op, value = version.op, version.value
     assert op is not None
     tensors = [value, *(operand.value for operand in version.operands)]
@@ -145,7 +145,7 @@ def _of_call(op: Op, value: Value, facts: Facts) -> Signature | None:
     lifters, is_move = list(filter(None, (lifter_of(op), BATCHED.get(op.name)))), op.name in _MOVES
     if op.is_view and len(op.reads) > 1:  # a version of a view has only its source as an operand
         return None
-    if not lifters or not (is_move or (out_of_place(op.target) and _can_be_stored(op))):
+    if not lifters or not (is_move or (out_of_place(op.target) and can_be_stored(op))):
         return None
     # One tensor may be two of the operands, as in `einsum("id,jd->ij", x, x)`.
     slots: list[Value] = []
@@ -195,7 +195,7 @@ def _of_repeat(op: Op, value: Value) -> Signature | None:
     )
 
 
-def _can_be_stored(op: Op) -> bool:
+def can_be_stored(op: Op) -> bool:
     try:
         encoded(mapped(lambda x: None if isinstance(x, (Value, *SYMBOLIC)) else x, op.args))
     except TypeError:

@@ -58,7 +58,12 @@ class Splicer:
         # The values of a `max` whose indices alone are used get no gradient.
         inexact = (x for x in endings if x.result.value.is_inexact and x.result not in body.returned_apart)
         program = writer.program(self._schedule(stream, steps))
-        program, trained = self._with_gradients(program, writer, {n for x in inexact for n in x.numbers})
+        may_train = {
+            n
+            for n, x in enumerate(writer.inputs)
+            if isinstance(x, Version) and self._graph.may_have_gradient(x)
+        }
+        program, trained = with_gradients(program, may_train, {n for x in inexact for n in x.numbers})
         is_early, text = stream.makes_gradients_early and program.scalar_loss() is not None, program.to_text()
         with self._editor.emitting(stream.node, device) as (emit, tracer):
             steps.drawn |= {op: tracer.bind(*numbers) for op, numbers in draws.items()}
@@ -87,20 +92,6 @@ class Splicer:
             options.force,
             self._graph.for_inductor,
         )
-
-    def _with_gradients(
-        self, program: Program, writer: Writer, inexact: set[int]
-    ) -> tuple[Program, list[int]]:
-        """Marks the results that no gradient can reach. Also gives the inputs that the others train."""
-        graph, results, trained = self._graph, [], set[int]()
-        may_train = {
-            n for n, x in enumerate(writer.inputs) if isinstance(x, Version) and graph.may_have_gradient(x)
-        }
-        for number, result in enumerate(program.results):
-            behind = program.inputs_behind(number) & may_train if number in inexact else set()
-            results.append(replace(result, is_differentiable=bool(behind)))
-            trained |= behind
-        return replace(program, results=tuple(results)), sorted(trained)
 
     def _draw(self, op: Op, writer: Writer) -> tuple[Tensor, Node]:
         """Where the dropout stood, so that all other random numbers stay as they were."""
@@ -131,6 +122,16 @@ class Splicer:
                         if not is_apart:
                             value.node = new
                             flow.holders[value].append(new)
+
+
+def with_gradients(program: Program, may_train: set[int], inexact: set[int]) -> tuple[Program, list[int]]:
+    """Marks the results that no gradient can reach. Also gives the inputs that the others train."""
+    results, trained = [], set[int]()
+    for number, result in enumerate(program.results):
+        behind = program.inputs_behind(number) & may_train if number in inexact else set()
+        results.append(replace(result, is_differentiable=bool(behind)))
+        trained |= behind
+    return replace(program, results=tuple(results)), sorted(trained)
 
 
 def _written(steps: Steps, piece: Piece) -> _Written:

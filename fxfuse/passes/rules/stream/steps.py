@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from fxfuse.internals.aten import gives_several, name_of_operator, out_of_place
-from fxfuse.internals.symbols import size_of
 from fxfuse.ir.cuts import WHOLE
-from fxfuse.ir.program import Count, Ref, mapped
-from fxfuse.ir.values import Op, Value
+from fxfuse.ir.program import Count, Ref
+from fxfuse.ir.values import Op
 from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.writer import Writer
-from fxfuse.passes.flow.recording import read_arguments
 from fxfuse.passes.rules.stream.bodies import Body, Piece
+from fxfuse.passes.rules.stream.calls import Calls
 from fxfuse.passes.rules.stream.signatures import BY_POSITION, Form, Signature
 from fxfuse.passes.rules.stream.versions import Version
 from fxfuse.passes.rules.stream.windows import spread_windows
@@ -26,11 +21,12 @@ _MOST_FOR_DIRECT_DISTANCES = 25  # `cdist` takes a matmul for more points than t
 _ALWAYS_BY_MATMUL, _NEVER_BY_MATMUL = 1, 2
 
 
-class Steps:
+class Steps(Calls):
     """`now` is when the stream runs. `drawn` must have each dropout's numbers before the inputs are read."""
 
     def __init__(self, body: Body, writer: Writer, now: int) -> None:
-        self.body, self.writer, self._now = body, writer, now
+        super().__init__(writer)
+        self.body, self._now = body, now
         self.drawn: dict[Op, Tensor] = {}
         self._refs: dict[Piece, Ref] = {}
         self._first_reads: dict[Version, int] = {}
@@ -55,39 +51,8 @@ class Steps:
     def shape(self, piece: Piece) -> list[Count]:
         return self.writer.block_shape(piece.version.value.shape, piece.window)
 
-    def dims(self, op: Op) -> list[int]:
-        """Those of its first operand that it reduces."""
-        rank, given = op.first.ndim, op.args.get("dim")
-        given = given if isinstance(given, (list, tuple)) else [] if given is None else [given]
-        return sorted({self.writer.facts.pin(size_of(dim)) % rank for dim in given}) or list(range(rank))
-
     def positions(self, piece: Piece, dim: int) -> Ref:
         return self.writer.positions(piece.version.value.shape, piece.window, dim)
-
-    def call(self, piece: Piece, operands: Sequence[Any], **changed: Any) -> Ref:
-        """The piece's own op, on these operands."""
-        op, value, given = piece.version.op, piece.version.value, iter(operands)
-        assert op is not None
-        args = (
-            op.args
-            | mapped(lambda x: next(given) if isinstance(x, Value) else x, read_arguments(op))
-            | changed
-        )
-        writes = bool(op.written)
-        autocast = None if writes else op.mode.autocast_dtype(value.fake.device)
-        grad = op.mode.grad and op.name != "detach" and any(x.is_inexact for x in (*op.results, *op.written))
-        ref = self.writer.step(name_of_operator(out_of_place(op.target)), autocast, grad, **args)
-        if gives_several(op.target):
-            ref = replace(ref, slot=value.slot)
-        return self.cast(ref, value.dtype) if writes or (grad and not value.is_inexact) else ref
-
-    def cast(self, ref: Ref, dtype: torch.dtype, grad: bool = True) -> Ref:
-        grad = grad and (dtype.is_floating_point or dtype.is_complex)
-        return self.writer.step("cast", None, grad, x=ref, dtype=dtype, device=self.writer.device)
-
-    def full(self, piece: Piece, value: Any) -> Ref:
-        dtype, device = piece.version.value.dtype, self.writer.device
-        return self.writer.step("full", shape=self.shape(piece), value=value, dtype=dtype, device=device)
 
     def _read(self, piece: Piece) -> Ref:
         version = piece.version
@@ -105,17 +70,8 @@ class Steps:
             return writer.step("aten::index_select.default", self=operands[0], dim=dim, index=index)
         if signature.form is Form.REPEAT:
             operands = [self._repeated(piece, signature, operands[0])]
-        if signature.form in (Form.RESHAPE, Form.REPEAT):
-            return writer.step("reshape", None, op.mode.grad, x=operands[-1], shape=self.shape(piece))
-        if version.part:
-            return self._written(version.part, *operands)
-        if signature.form is Form.MOVE:
-            moved = self._moved(piece, op, [x for x in operands[bool(op.written) :] if x])
-            if not (op.written and operands[0]):
-                return moved
-            return writer.step(
-                "write", whole=operands[0], part=moved, view="aten::alias.default", args={}, slot=None
-            )
+        if ref := self.rearranged(piece, signature, operands):
+            return ref
         if signature.shift and any(cut.dim == signature.shift[0] for cut in window):
             return operands[0] if op.mode.grad else self.cast(operands[0], version.value.dtype, grad=False)
         if op.name in BY_POSITION:
@@ -131,30 +87,13 @@ class Steps:
             given = {"dims": self.dims(op), "largest": op.name == "amax", "shape": self.shape(piece)}
             return writer.step("extreme", x=operands[0], **given)
         if version.absorbed:
-            args = {"self": operands[0], "dim": op["dim"], "dtype": None}
-            operands[0] = writer.step("aten::log_softmax.int", None, op.mode.grad, **args)
+            operands[0] = self.absorbed(op, operands[0])
         if op.name == "cdist" and not op["compute_mode"]:  # a short block must not choose another formula
             is_long = any(
                 writer.facts.not_negative(x.shape[-2] - _MOST_FOR_DIRECT_DISTANCES - 1) for x in op.reads
             )
             return self.call(piece, operands, compute_mode=_ALWAYS_BY_MATMUL if is_long else _NEVER_BY_MATMUL)
         return self.call(piece, operands)
-
-    def _written(self, part: Value, before: Ref, new: Ref) -> Ref:
-        view = part.op
-        assert view is not None
-        args = {name: x for name, x in view.args.items() if name != "self"}
-        slot = part.slot if gives_several(view.target) else None
-        return self.writer.step(
-            "write", whole=before, part=new, view=name_of_operator(view.target), args=args, slot=slot
-        )
-
-    def _moved(self, piece: Piece, op: Op, sources: list[Ref]) -> Ref:
-        if not sources:
-            given = (op[name] for name in ("fill_value", "value", "src") if name in op.args)
-            return self.full(piece, next(given, int("ones" in op.name)))
-        cast = self.cast(sources[0], piece.version.value.dtype, op.mode.grad)
-        return self.writer.step("expand", x=cast, shape=self.shape(piece))
 
     def _by_position(self, piece: Piece, op: Op, operands: list[Ref]) -> Ref:
         rank, x = piece.version.value.ndim, operands[0] if operands else self.full(piece, 0)
