@@ -16,22 +16,30 @@ from torch import nn
 
 from fxfuse.backend import Backend
 from fxfuse.capture.history import HISTORY, History
-from fxfuse.capture.methods import STANDS_FOR, OnInstance, diverting_methods
+from fxfuse.capture.methods import ORIGINAL, STANDS_FOR, OnInstance, diverting_methods
 from fxfuse.discard import without
 from fxfuse.internals.compiler import IGNORING_MODULE_COMPILE, compile_apart
-from fxfuse.internals.diversion import blind_to_diversion, call_with_hooks, guarding_hooks, undiverted, within
+from fxfuse.internals.diversion import (
+    blind_to_diversion,
+    call_with_hooks,
+    guarding_hooks,
+    is_building_guards,
+    undiverted,
+    within,
+)
 from fxfuse.options import parse_options
 
 Model = TypeVar("Model", bound=Callable[..., Any])
-_ORIGINAL = "_fxfuse_original"  # a slot, since the two modules share one __dict__
 
 
 def optimize(model: Model, **options: Any) -> Model:
     """Returns `model` with its huge temporaries removed. It compiles on the first call.
 
     For a module, the result is an instance of the same class that shares all state with `model`, which
-    stays eager. The options are `lower`, `kernels`, `force`, `prefer`, `memory_budget`, `target`, `disable`,
-    `discard`, and `dynamic`, `mode`, `fullgraph` and `options` as for `torch.compile`.
+    stays eager. Its `forward` is compiled, and so are the submodules that its other methods call.
+
+    The options are `lower`, `kernels`, `force`, `prefer`, `memory_budget`, `memory_limit`, `target`,
+    `disable`, `discard`, and `dynamic`, `mode`, `fullgraph` and `options` as for `torch.compile`.
     """
     check_model(model)
     clean = {name: value for part in parse_options(options) for name, value in vars(part).items()}
@@ -50,7 +58,7 @@ def check_model(model: Any) -> None:
 
 def unoptimized(model: Any) -> Any:
     """The module that `model` was made from, or `model` itself."""
-    return getattr(model, _ORIGINAL, model)
+    return getattr(model, ORIGINAL, model)
 
 
 @dataclass(eq=False)
@@ -111,7 +119,7 @@ def _optimize_module(module: nn.Module, options: dict[str, Any]) -> nn.Module:
 
     def eager(self: nn.Module) -> nn.Module:
         """A slice of a Sequential is of the twin's class, but has no original."""
-        return getattr(self, _ORIGINAL) if hasattr(self, _ORIGINAL) else _sharing_state(base, self)
+        return getattr(self, ORIGINAL) if hasattr(self, ORIGINAL) else _sharing_state(base, self)
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         return functools.partial(optimize, **options), (eager(self),)
@@ -129,7 +137,7 @@ def _optimize_module(module: nn.Module, options: dict[str, Any]) -> nn.Module:
         "__deepcopy__": deepcopy,
         **IGNORING_MODULE_COMPILE,
         HISTORY: compiler.history,
-        "__slots__": (_ORIGINAL,),
+        "__slots__": (ORIGINAL,),
         # transformers keys a registry on str(self.__class__)
         **{name: getattr(base, name) for name in ("__qualname__", "__module__", "__doc__")},
     }
@@ -140,7 +148,7 @@ def _optimize_module(module: nn.Module, options: dict[str, Any]) -> nn.Module:
     for name, member in members.items():
         setattr(subclass, name, member)
     twin = _sharing_state(subclass, module)
-    object.__setattr__(twin, _ORIGINAL, module)
+    object.__setattr__(twin, ORIGINAL, module)
     return twin
 
 
@@ -171,9 +179,13 @@ class _Forward(OnInstance):
     def __get__(self, module: nn.Module | None, owner: type) -> Any:
         if module is None:
             return self.forward
-        current = module.__dict__.get("forward")
         if torch.compiler.is_dynamo_compiling():  # within another model; Dynamo cannot make a method
-            return functools.partial(self.forward, module) if current is None else self._if_compiled(current)
+            if "forward" in module.__dict__:
+                return self._if_compiled(unoptimized(module).forward)
+            return functools.partial(self.forward, module)
+        current = vars(module).get("forward")
+        if current is not None and is_building_guards():  # at run time they read the instance's __dict__
+            return current
         if current is None or current == types.MethodType(self.plain, unoptimized(module)):
             return types.MethodType(self.forward, module)
         return self._for_instance(current)

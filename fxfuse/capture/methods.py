@@ -15,6 +15,7 @@ from torch import nn
 
 from fxfuse.internals.diversion import Divert, diverting, is_diverting, is_torchs_own, within
 
+ORIGINAL = "_fxfuse_original"  # a slot, since the two modules share one __dict__
 # By identity, since `functools.wraps` would copy an attribute to other people's wrappers.
 STANDS_FOR: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -99,6 +100,8 @@ class OnInstance:
         self.name, self.handed_out = name, handed_out
 
     def __get__(self, module: nn.Module | None, owner: type) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # torch 2.11 reads __dict__ through this descriptor again
+            return getattr(getattr(module, ORIGINAL), self.name)
         if module is not None and self.name in module.__dict__:
             return self.handed_out(module.__dict__[self.name])
         kind = next(kind for kind in owner.__mro__ if vars(kind).get(self.name) is self)

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.variables import ConstantVariable, UnspecializedNNModuleVariable
+from torch._guards import CompileContext
 from torch.utils._contextlib import context_decorator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -146,6 +147,11 @@ def blind_to_diversion() -> Iterator[None]:
 
     with mock.patch.object(UnspecializedNNModuleVariable, "var_getattr", var_getattr):
         yield
+
+
+def is_building_guards() -> bool:
+    """Whether Dynamo itself is asking, while it compiles a frame in this thread."""
+    return CompileContext.try_get() is not None
 
 
 def guarding_hooks() -> AbstractContextManager[Any]:

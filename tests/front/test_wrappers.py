@@ -138,8 +138,11 @@ def test_a_copy_delegates_to_its_own_submodule(compiled_graphs):
     assert copied.aliased(*inputs).std(0).all() and compiled_graphs == [FUSED]
 
 
-def test_an_optimised_wrapper_inside_another_model_is_one_graph(compiled_graphs):
+@pytest.mark.parametrize("patch", [None, lambda forward: forward, lambda forward: lambda *xs: forward(*xs)])
+def test_an_optimised_wrapper_inside_another_model_is_one_graph(patch, compiled_graphs):
     model, inputs = Wrapper(), outer_inputs()
+    if patch:
+        model.forward = patch(model.forward)
     inner = optimize(model)
 
     def outer(a, b):
