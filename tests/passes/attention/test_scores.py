@@ -1,3 +1,4 @@
+import gc
 import math
 
 import pytest
@@ -215,3 +216,20 @@ def test_by_default_long_sequences_are_rewritten_and_short_ones_say_why_not(name
         x.kind for x in long.declined
     ]
     assert not short.rewrites and any("force=True" in x.reason for x in short.declined)
+
+
+def test_a_call_leaves_no_tensor_to_the_garbage_collector():
+    def attend(q, k, v, bias):
+        return (q @ k.mT + bias).softmax(-1) @ v
+
+    inputs = *torch.randn(3, 2, 40, 4), torch.randn(40, 40)
+    rewritten = rewritten_like_eager(attend, *inputs, gradients=False, attention=True)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        rewritten(*inputs)
+        gc.collect()
+        assert rewritten.kinds == ["attention"] and not any(type(x) is torch.Tensor for x in gc.garbage)
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

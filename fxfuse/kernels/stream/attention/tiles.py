@@ -73,7 +73,8 @@ tile_lists.register_fake(_lists)
 class _Bounds:
     def __init__(self, pairs: Pairs) -> None:
         self._pairs, self._tile, self._attention = pairs, pairs.attention.tile, pairs.attention
-        self._of_product = functools.cache(self._product)
+        # A cached method would be a cycle, and keep the operands alive until Python collects it.
+        self._products: dict[Ref, Typed] = {}
 
     def of_tiles(self) -> Interval:
         return self._of_logits(self._tiles_of, self._tiles_by_distance)
@@ -102,7 +103,9 @@ class _Bounds:
         def leaf(ref: Ref) -> Typed:
             source = skew.args["x"] if (skew := pairs.skew_of(ref)) else ref
             if pairs.is_product(source):
-                return self._of_product(source)
+                if source not in self._products:
+                    self._products[source] = self._product(source)
+                return self._products[source]
             if skew:
                 return Typed(by_distance(pairs[source]), pairs[source].dtype)
             x = pairs[ref]
