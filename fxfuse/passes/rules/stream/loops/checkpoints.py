@@ -8,12 +8,14 @@ from dataclasses import replace
 
 from torch.fx import Node
 
+from fxfuse.ir.findings import Decline
 from fxfuse.ir.values import Op
 from fxfuse.passes.driver import Driver
 from fxfuse.passes.flow.flow import Flow
 from fxfuse.passes.flow.targets import name_of
 from fxfuse.passes.rules.stream.graph import Graph
 from fxfuse.passes.rules.stream.versions import Version
+from fxfuse.passes.site import describe
 
 
 def like_checkpoints(driver: Driver) -> dict[Node, Driver]:
@@ -35,6 +37,10 @@ def _is_pure(flow: Flow) -> bool:
         return False
     touched = [*storages, *(x.storage for op in ops for x in op.written)]
     return len(set(storages)) == len(storages) and all(x.values[0].op for x in touched)
+
+
+def drawing_at_random(op: Op) -> Decline:
+    return Decline(f"{describe(op)} draws random numbers in each turn of a loop, so that stays unrolled", op)
 
 
 class Unwrapped:
@@ -74,6 +80,8 @@ class Unwrapped:
 
     def _open(self, call: Op) -> None:
         body, sweep = self._bodies[call.node], self.graph.sweep
+        if self.graph.has_eagers_numbers and (draws := [x for x in body.flow.ops if x.name == "dropout"]):
+            raise drawing_at_random(draws[0])
         with body.editing(self.graph.for_inductor) as editor:
             graph = Graph(replace(sweep, editor=editor))
         flow, results = graph.flow, self.results[call]

@@ -12,6 +12,7 @@ from fxfuse.internals.symbols import size_of
 from fxfuse.ir.values import Storage, Value
 from fxfuse.passes.edit.views import can_be_called_again
 from fxfuse.passes.lift.assembly import JOINS
+from fxfuse.passes.lift.views import EXPANDS
 from fxfuse.passes.rules.stream.graph import Graph
 from fxfuse.passes.rules.stream.loops.gathers import Accumulated, Entry, Gather, Joined, Listed, Written
 from fxfuse.passes.rules.stream.reductions import SCATTER_ADDS
@@ -179,6 +180,8 @@ def _writes_a_part(graph: Graph, version: Version) -> bool:
     part, view = op.reads[1], target
     while view.is_view:
         if not (view.op and view.op.is_view and can_be_called_again(view.op) and view.op.mode == op.mode):
+            return False
+        if view.op.name in (*EXPANDS, "unfold", "as_strided"):  # its slices may share memory
             return False
         view = view.op.first
     is_alike = part.shape == target.shape and part.fake.device == target.fake.device

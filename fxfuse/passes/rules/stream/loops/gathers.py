@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -82,6 +82,13 @@ class Gather(ABC):
     def links(self) -> set[Version]:
         """The readers of the turns' values that go with the loop."""
         return {x.link for x in self.entries}
+
+    def readings(self) -> Iterator[tuple[Version, Version]]:
+        """Each part, with a reader that will get the stream's result instead."""
+        links = self.links
+        for part in (x for column in self.columns for x in column):
+            readers = [user for user in part.users if user in links for x in user.operands if x is part]
+            yield from ((part, user) for user in readers if len(readers) == 1)
 
     def node(self, inside: Collection[Version]) -> Node:
         """Before which the result takes its place. `inside` is what the turns make."""
@@ -240,6 +247,9 @@ class Listed(Gather):
     @property
     def links(self) -> set[Version]:
         return {user for x in self.entries for user in x.link.users}
+
+    def readings(self) -> Iterator[tuple[Version, Version]]:
+        return ((x.link, user) for x in self.entries for user in x.link.users)
 
     def node(self, inside: Collection[Version]) -> Node:
         nodes = (x.op.node for x in self.links if x.op and x not in inside)

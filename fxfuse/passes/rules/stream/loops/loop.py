@@ -80,11 +80,11 @@ class Loop:
 
     def require_no_other_reader(self) -> None:
         """The old code would stay for it, beside the stream."""
-        links = {x for gather in self.gathers for x in gather.links}
+        gathered = {pair for gather in self.gathers for pair in gather.readings()}
         results = (x for call in self.checkpoints for x in self.unwrapped.results[call])
         for version in sorted({*self.inside, *results}, key=lambda x: x.serial):
             if version.base in self.inside or not version.is_view:
-                reader = next(self._other_readers(version, links), None)
+                reader = next(self._other_readers(version, gathered), None)
             else:  # a hook on a view would miss the stream's gradient
                 is_hooked = version.value.escapes and self.graph.may_train(version)
                 reader = version.other_readers[0] if is_hooked and version.other_readers else None
@@ -94,16 +94,20 @@ class Loop:
                     version.op,
                 )
 
-    def _other_readers(self, version: Version, links: set[Version]) -> Iterator[Op]:
+    def _other_readers(self, version: Version, gathered: set[tuple[Version, Version]]) -> Iterator[Op]:
         yield from (x for x in version.other_readers if x not in self.checkpoints)
         for user in version.users:
-            if user.op and user not in self.inside and user not in links and user.op not in self.checkpoints:
+            is_own = user in self.inside or user.op in self.checkpoints or (version, user) in gathered
+            if user.op and not is_own:
                 yield user.op
 
     def place(self) -> Node:
         """Where its last turn ends, or as near to that as its inputs and the readers of its results allow."""
         graph, inputs = self.graph, self._steps.versions.values()
-        deadline = min(graph.positions[x.node(self.inside)] for x in self.gathers)
+        readers = [x.node(self.inside) for x in self.gathers]
+        if any(graph.flow.modes[x].grad != self.has_grad for x in readers):
+            raise Decline("gradients are switched within a loop, so it stays unrolled", self.gathers[0].op)
+        deadline = min(map(graph.positions.__getitem__, readers))
         ends = (column[-1].op for x in self.gathers for column in x.columns)
         ended = min((graph.positions[op.node] for op in ends if op), default=deadline)
         first = max([min(ended, deadline), *(ready_at(graph, x) for x in inputs)])

@@ -15,7 +15,7 @@ from fxfuse.ir.program import Program, mapped
 from fxfuse.ir.values import Op, Value
 from fxfuse.kernels.stream.attention.design import BLOCKS
 from fxfuse.passes.prove.facts import Facts
-from fxfuse.passes.rules.stream.loops.checkpoints import Unwrapped
+from fxfuse.passes.rules.stream.loops.checkpoints import Unwrapped, drawing_at_random
 from fxfuse.passes.rules.stream.loops.slices import (
     Differ,
     Tiling,
@@ -60,6 +60,9 @@ class Turns:
             self._require_one_op(column)
             self.made[column] = self._operands(column)
             pending += self.made[column]
+        draws = [x for each in self.made for x in each if x.op and x.op.name == "dropout" and not x.part]
+        if len(set(draws)) < len(draws):  # two turns read one mask, and each would draw its own
+            raise Differ(0)
         self.axis = self._axis(len(results[0]))
         self.turn_of = {x: turn for each in self.made for turn, x in enumerate(each) if not x.is_view}
 
@@ -84,10 +87,9 @@ class Turns:
 
     def _as_input(self, column: Column) -> Input | None:
         first, graph = column[0], self.unwrapped.graph_of(column[0])
-        if first.is_view and graph.count(first) > graph.count(first.base):
-            return None  # as an input, a broadcast would be built
         if len(set(column)) == 1 or (first.is_view and self._is_invariant(column)):
-            return Input(first)
+            is_broadcast = graph.count(first) > graph.count(first.base)  # as an input, it would be built
+            return None if is_broadcast and graph.signature(first) else Input(first)
         slices = [slice_of(x.value, self.facts) if x.is_view else None for x in column]
         if not (slices[0] and slices[1]) or slices[0].start == slices[1].start:
             return None
@@ -149,15 +151,13 @@ class Turns:
         version = column[0]
         graph = self.unwrapped.graph_of(version)
         is_fresh_draw = op.name == "dropout" and not graph.has_eagers_numbers and graph.signature(version)
-        if op.name and not (graph.flow.is_removable(op.node) or is_fresh_draw):
-            what = (
-                "draws random numbers" if torch.Tag.nondeterministic_seeded in op.target.tags else "must stay"
-            )
-            raise Decline(f"{describe(op)} {what} in each turn of a loop, so that stays unrolled", op)
+        is_pure = op.name and (graph.flow.is_removable(op.node) or is_fresh_draw)
+        if op.name and not is_pure and torch.Tag.nondeterministic_seeded in op.target.tags:
+            raise drawing_at_random(op)
         for size in version.value.shape:
             self.facts.example(size)
         if not (
-            op.name and all(map(is_plain, column)) and _has_a_step(version, op, graph.signature(version))
+            is_pure and all(map(is_plain, column)) and _has_a_step(version, op, graph.signature(version))
         ):
             raise Decline(f"{describe(op)} cannot run in a stream, so its loop stays unrolled", op)
 
