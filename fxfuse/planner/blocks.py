@@ -13,6 +13,7 @@ from fxfuse.units import MIB
 Box = tuple[slice, ...]
 # The scratch of a block of matmuls. A GPU's is large: one that fits L2 takes less time than its launches.
 CPU_BLOCK_BYTES, GPU_BLOCK_BYTES = 40 * MIB, 240 * MIB
+_ALIGNMENT, _LEAST_ALIGNED_STEP = 8, 32  # in elements
 
 
 def block_bytes(on_gpu: bool) -> int:
@@ -29,9 +30,21 @@ def count_of(size: int, step: int) -> int:
     return (size + step - 1) // step
 
 
+def power_of_two(size: int) -> int:
+    """The least that covers `size`."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
 def even_step(size: int, most: int) -> int:
     """As few blocks as a step of `most` gives, but of about equal size. It is at least one."""
     return count_of(size, count_of(size, max(most, 1))) if size else 1
+
+
+def aligned_step(size: int, step: int, up: bool = False) -> int:
+    """A GPU multiplies several times slower unless each row of a block starts at a multiple of 16 bytes."""
+    if step >= size or step < _LEAST_ALIGNED_STEP:
+        return step
+    return min(count_of(step, _ALIGNMENT) * _ALIGNMENT, size) if up else step - step % _ALIGNMENT
 
 
 def longest_step(size: int, budget: int, scratch: Callable[[int], int]) -> int:

@@ -18,8 +18,9 @@ from torch import Tensor
 
 from fxfuse.kernels.band.edges import Edge
 from fxfuse.kernels.band.parts import LISTED_OFFSETS
-from fxfuse.kernels.band.triton_rows import ceil_div, heads_of, load_rows, operand, power_of_two
+from fxfuse.kernels.band.triton_rows import heads_of, load_rows, operand
 from fxfuse.kernels.launch import launch
+from fxfuse.planner.blocks import count_of, power_of_two
 
 SIZES = ["heads", "blocks", "queries", "keys", "width", "first"]
 TILE_ELEMENTS = 1024
@@ -109,9 +110,9 @@ def _run(
     kernel: Any, a: Tensor, keyed: Tensor, out: Tensor, offsets: tuple[int, ...], edge: Edge, **flags: bool
 ) -> None:
     *batch, keys, depth = keyed.shape
-    columns = power_of_two(depth, 1, 128)
+    columns = min(power_of_two(depth), 128)
     rows = min(TILE_ELEMENTS // columns, 256)
-    blocks = ceil_div(out.shape[-2], rows)
+    blocks = count_of(out.shape[-2], rows)
     launch(
         kernel,
         math.prod(batch) * blocks,

@@ -37,14 +37,6 @@ def heads_of(tensor: Tensor) -> int:
     return tensor.shape[-3] if tensor.ndim > 2 else 1
 
 
-def power_of_two(size: int, least: int, most: int) -> int:
-    return min(max(1 << (size - 1).bit_length(), least), most)
-
-
-def ceil_div(size: int, block: int) -> int:
-    return -(size // -block)
-
-
 @triton.jit
 def load_rows(columns, row_stride, rows, length, in_depth, fill, EDGE: tl.constexpr):
     """`[row, column]`, given pointers to the columns of row 0. Columns beyond the depth are zero."""

@@ -23,8 +23,9 @@ from torch import Tensor
 
 from fxfuse.kernels.band.design import TRITON_BLOCK
 from fxfuse.kernels.band.edges import Edge
-from fxfuse.kernels.band.triton_rows import ceil_div, heads_of, load_rows, operand, power_of_two
+from fxfuse.kernels.band.triton_rows import heads_of, load_rows, operand
 from fxfuse.kernels.launch import launch, tf32_allowed
+from fxfuse.planner.blocks import count_of, power_of_two
 
 SIZES = ["heads", "blocks", "queries", "keys", "first", "width"]
 HELD_DEPTH = tl.constexpr(128)  # so many columns of the queries are loaded once for all tiles
@@ -177,7 +178,7 @@ def _configuration(is_scores: bool, dtype: torch.dtype, depth: int, tf32: bool) 
         "PRECISION": "tf32" if tf32 else "ieee",
         "ROWS": TRITON_BLOCK,
         "KEYS": keys,
-        "COLUMNS": power_of_two(depth, 16, columns) if depth > 1 else 1,
+        "COLUMNS": min(max(power_of_two(depth), 16), columns) if depth > 1 else 1,
         "num_warps": warps,
         "num_stages": 2,
     }
@@ -197,9 +198,9 @@ def _run(
     is_scores = kernel is _scores_kernel
     tf32 = keyed.dtype == torch.float32 and depth >= 16 and tf32_allowed()
     options = _configuration(is_scores, keyed.dtype, depth, tf32)
-    blocks, residues = ceil_div(queries, options["ROWS"] * offsets.step), min(offsets.step, queries)
+    blocks, residues = count_of(queries, options["ROWS"] * offsets.step), min(offsets.step, queries)
     programs = (
-        math.prod(batch) * blocks * residues * (1 if is_scores else ceil_div(depth, options["COLUMNS"]))
+        math.prod(batch) * blocks * residues * (1 if is_scores else count_of(depth, options["COLUMNS"]))
     )
     sizes = (heads_of(keyed), blocks, residues, queries, keys, offsets.start, offsets.step, len(offsets))
     launch(kernel, programs, keyed.device, *operands, *sizes, edge.value, EDGE=edge.kind, **flags, **options)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from fxfuse.kernels.dtypes import wide_dtype
-from fxfuse.planner.blocks import block_bytes, count_of, longest_step
+from fxfuse.planner.blocks import block_bytes, count_of, longest_step, power_of_two
 from fxfuse.planner.cost import Cost, loop_cost
 from fxfuse.planner.design import Design, fastest_within, require_budget
 from fxfuse.planner.machine import Machine, fixed_machine
@@ -63,7 +63,7 @@ def round_up(size: int, multiple: int) -> int:
 
 def tile_side(size: int) -> int:
     """The least side of a `tl.dot` that covers `size`."""
-    return max(1 << (size - 1).bit_length(), 16)
+    return max(power_of_two(size), 16)
 
 
 def one_kernel_tile(m: int, e: int, z: int) -> Tile:

@@ -16,6 +16,7 @@ from torch import Tensor
 from fxfuse.kernels.launch import launch
 from fxfuse.kernels.outer_linear.design import ALIGNMENT, one_kernel_tile, round_up
 from fxfuse.kernels.outer_linear.triton_products import dot, store_result
+from fxfuse.planner.blocks import count_of
 
 
 @triton.jit(do_not_specialize=["i_size", "j_size", "m_size", "stride_n", "stride_i", "stride_j"])
@@ -68,7 +69,7 @@ def one_kernel(
     packed = (a.new_empty if padded_m == m else a.new_zeros)(batch, i, c, padded_m)
     packed[..., :m] = a.mT
     launch(
-        _one_kernel, batch * triton.cdiv(i, tile.i) * triton.cdiv(z, tile.z) * triton.cdiv(j, 2), a.device,
+        _one_kernel, batch * count_of(i, tile.i) * count_of(z, tile.z) * count_of(j, 2), a.device,
         packed, b, b.stride(), weight.contiguous(), out, out.stride()[:2],
         divisor, *((0, 0, 0) if divisor is None else divisor.stride()),
         bias, 0 if bias is None else bias.stride(0),

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from fxfuse.kernels.launch import gpu_of, launch, tf32_allowed
 from fxfuse.kernels.outer_linear.design import ALIGNMENT, PARTIAL_SUMS_SHARE, round_up, tile_side
+from fxfuse.planner.blocks import count_of
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -163,7 +164,7 @@ class TritonProducts:
         config = self._config(x.dtype, q)
         # Where each i has its own `y`, a tile must not span two.
         period = round_up(out_p, config["ROWS"] if y.shape[1] > 1 else ALIGNMENT)
-        programs = groups * triton.cdiv(count * period, config["ROWS"]) * triton.cdiv(q, config["COLUMNS"])
+        programs = groups * count_of(count * period, config["ROWS"]) * count_of(q, config["COLUMNS"])
         launch(
             _project, programs, self._device,
             x, _strides(x), y, _strides(y), out, _strides(out),
@@ -183,14 +184,14 @@ class TritonProducts:
         y_p, k = y.shape[2:]
         config = self._config(x.dtype, k)
         period = round_up(y_p, ALIGNMENT)
-        tiles = groups * triton.cdiv(q, config["ROWS"]) * triton.cdiv(k, config["COLUMNS"])
+        tiles = groups * count_of(q, config["ROWS"]) * count_of(k, config["COLUMNS"])
         affordable = y.nbytes // PARTIAL_SUMS_SHARE // total.nbytes
         splits = max(min(2 * self._gpu.multiprocessors // tiles, affordable), 1)
         totals = total[None] if splits == 1 else total.new_zeros(splits, *total.shape)
         launch(
             _accumulate, splits * tiles, self._device,
             x, _strides(x), y, _strides(y), totals, _strides(totals),
-            groups, count, period, x_p, y_p, q, k, triton.cdiv(count * period, splits * config["DEPTH"]),
+            groups, count, period, x_p, y_p, q, k, count_of(count * period, splits * config["DEPTH"]),
             ALIGNED_X_P=_aligned(x_p, x.stride(2)),
             ALIGNED_Y_P=_aligned(y_p, y.stride(2)),
             ALIGNED_Q=_aligned(q, x.stride(3)),

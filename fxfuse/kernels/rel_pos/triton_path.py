@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from fxfuse.kernels.attention.tiling import (
     Stage,
@@ -20,6 +19,7 @@ from fxfuse.kernels.attention.tiling import (
 from fxfuse.kernels.launch import launch
 from fxfuse.kernels.rel_pos import triton_attention, triton_bias
 from fxfuse.kernels.rel_pos.design import SMALL_GRID
+from fxfuse.planner.blocks import count_of, power_of_two
 
 BIAS_TILE = 4096
 
@@ -27,10 +27,10 @@ BIAS_TILE = 4096
 def _launch_bias(kernel: Any, tensors: Sequence[Tensor], one_patch_each: bool) -> None:
     scores, rows, columns, *_ = tensors
     (batch, heads, queries, height), width = rows.shape, columns.shape[3]
-    across = next_power_of_2(width)
-    down = min(next_power_of_2(height), BIAS_TILE // across)
+    across = power_of_two(width)
+    down = min(power_of_two(height), BIAS_TILE // across)
     together = BIAS_TILE // (down * across)
-    programs = batch * heads * cdiv(queries, together) * (cdiv(height, down) if one_patch_each else 1)
+    programs = batch * heads * count_of(queries, together) * (count_of(height, down) if one_patch_each else 1)
     operands = ((x, x.stride()) for x in tensors)
     tile = {"QUERIES": together, "DOWN": down, "ACROSS": across, "num_warps": 8}
     launch(kernel, programs, scores.device, *operands, heads, queries, height, width, **tile)
@@ -49,7 +49,7 @@ def _tiling(stage: Stage, operands: Sequence[Tensor]) -> tuple[Tiling, int]:
     q, k, v, _, columns = operands
     tiling = tiling_for(stage, q, v, short=k.shape[2] <= SMALL_GRID)
     width = columns.shape[3]
-    across = min(next_power_of_2(width), tiling.own if stage == "keys" else tiling.step)
+    across = min(power_of_two(width), tiling.own if stage == "keys" else tiling.step)
     while across > 16 and -width % across >= 16:
         across //= 2
     return tiling, across
@@ -61,9 +61,9 @@ def _launch(kernel: Any, stage: Stage, operands: Sequence[Tensor], scale: float,
     tiling, across = _tiling(stage, operands)
     if stage == "keys":
         operands = q, k, v, rows.float(), columns  # only loads of four bytes or more are fetched ahead
-        blocks = k.shape[1] * cdiv(width, across) * cdiv(height, tiling.own // across)
+        blocks = k.shape[1] * count_of(width, across) * count_of(height, tiling.own // across)
     else:
-        blocks = q.shape[1] * cdiv(q.shape[2], tiling.own)
+        blocks = q.shape[1] * count_of(q.shape[2], tiling.own)
     settings = {"height": height, "width": width, "ACROSS": across, **common_arguments(q, v, scale, tiling)}
     launch(kernel, q.shape[0] * blocks, q.device, *map(operand, operands), *tensors, **settings)
 

@@ -6,12 +6,12 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from fxfuse.kernels.launch import launch
 from fxfuse.kernels.segment import triton_kernels
 from fxfuse.kernels.segment.matrices import as_matrices
+from fxfuse.planner.blocks import count_of, power_of_two
 
 TILE_ELEMENTS = 4096
 STEPS_PER_TILE = 8
@@ -53,9 +53,9 @@ def scale_and_sum(
     *batch, row_count, column_count = packed.shape
     tile = _tile_of(packed)
     sum_columns = total.stride(-1) == 0
-    width = triton.cdiv(column_count, tile.columns) if sum_columns else column_count
+    width = count_of(column_count, tile.columns) if sum_columns else column_count
     sums = total.new_zeros(*batch, len(offsets) - 1, width)
-    carries = total.new_zeros(*batch, triton.cdiv(row_count, tile.rows), width)
+    carries = total.new_zeros(*batch, count_of(row_count, tile.rows), width)
     scaling: dict[str, Any] = {"weights": weights, "out": outs[0], "divide": divide} if outs else {}
     summing: dict[str, Any] = {"factor": packed, "sums": sums, "carries": carries, "sum_columns": sum_columns}
     _launch(grad, tile, offsets, offset_scale, **scaling, **summing)
@@ -64,7 +64,7 @@ def scale_and_sum(
     row_scale = 1
     while carries.shape[-2] > 1:
         terms, row_scale, tile = carries, row_scale * tile.rows, _tile_of(carries)
-        carries = total.new_zeros(*batch, triton.cdiv(terms.shape[-2], tile.rows), width)
+        carries = total.new_zeros(*batch, count_of(terms.shape[-2], tile.rows), width)
         _launch(terms, tile, offsets, offset_scale, row_scale, sums=sums, carries=carries)
 
     distinct = total[tuple(slice(None if stride else 1) for stride in total.stride())]
@@ -74,7 +74,7 @@ def scale_and_sum(
 def _tile_of(matrices: Tensor) -> TileShape:
     *_, row_count, column_count = matrices.shape
     runs_along_rows = matrices.stride(-2) < matrices.stride(-1) and row_count > 256
-    columns = min(triton.next_power_of_2(column_count), 4 if runs_along_rows else 64)
+    columns = min(power_of_two(column_count), 4 if runs_along_rows else 64)
     return TileShape(TILE_ELEMENTS // columns, columns)
 
 
@@ -96,7 +96,7 @@ def _launch(
     *batch, row_count, column_count = source.shape
     launch(
         triton_kernels.scale_and_sum,
-        math.prod(batch) * triton.cdiv(row_count, tile.rows) * triton.cdiv(column_count, tile.columns),
+        math.prod(batch) * count_of(row_count, tile.rows) * count_of(column_count, tile.columns),
         source.device,
         *(None if x is None else (x, x.stride()) for x in (source, weights, out, factor, sums, carries)),
         offsets,

@@ -169,7 +169,7 @@ class _Loop:
             self.targets.append(
                 _Total(gradients[read.input], read.place, sizes, _is_shared(program, read.input))
             )
-        boxes, is_fixed = self._boxes()
+        boxes, worth_fixing = self._boxes()
         if self.device.type == "cpu":
             keep_freed_blocks()
         task = Task(
@@ -194,31 +194,31 @@ class _Loop:
         for box in boxes:
             own = (*map(length_of, box), *sizes[len(box) :])
             if own not in bodies:
-                flags = itertools.chain(is_fixed, itertools.repeat(False))
-                fixed = tuple(size if flag or size < 2 else None for size, flag in zip(own, flags))
+                lengths = itertools.zip_longest(own, worth_fixing, fillvalue=())
+                fixed = tuple(size if size in usual or size < 2 else None for size, usual in lengths)
                 bodies[own] = body_for(dataclasses.replace(task, fixed_sizes=fixed), own)
             self._run_block(bodies[own], box, own, invariants)
         return list(gradients.values())
 
-    def _boxes(self) -> tuple[Iterable[Box], list[bool]]:
-        """Also, for the first axes, whether the body is made for one length alone."""
+    def _boxes(self) -> tuple[Iterable[Box], list[Sequence[int]]]:
+        """Also, for the first axes, the lengths that get a body of their own."""
         program, sizes = self._program, self._sizes
         if program.attention:
             return blocks_in_reach(program, self._inputs, sizes), []
-        steps = steps_for(program.schedule, sizes)
+        steps = steps_for(program.schedule, sizes, self.device.type != "cpu")
         cuts = [spans(size, step) or [slice(0, 0)] for size, step in zip(sizes, steps)]
-        is_fixed = [len(sizes) == len(steps) and self._is_worth_fixing(*x) for x in zip(sizes, steps)]
-        return itertools.product(*cuts), is_fixed
+        planned = zip(sizes, program.schedule.steps) if len(sizes) == len(steps) else ()
+        return itertools.product(*cuts), [self._worth_fixing(size, step) for size, step in planned]
 
-    def _is_worth_fixing(self, size: int, step: int) -> bool:
-        """A fixed length makes slightly better code, but only if no other length will come.
+    def _worth_fixing(self, size: int, step: int) -> Sequence[int]:
+        """A GPU loads whole vectors only along a fixed length. A CPU gains too little for a second body.
 
         Where Inductor sees that rows are few and long, it does not keep a row in cache between its loops.
         """
         if self._program.schedule.has_turns:
-            return True
-        is_few = self.device.type == "cpu" and _ROWS_PER_THREAD * torch.get_num_threads() <= step < _MANY_ROWS
-        return size % step == 0 and not is_few
+            return step, size % step
+        is_few = _ROWS_PER_THREAD * torch.get_num_threads() <= step < _MANY_ROWS
+        return (step,) if self.device.type != "cpu" or (size % step == 0 and not is_few) else ()
 
     def _run_block(
         self, body: Body, box: Box, sizes: Sequence[int], invariants: dict[int, Sequence[Tensor]]

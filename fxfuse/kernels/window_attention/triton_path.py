@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from fxfuse.kernels.attention.tiling import (
     Stage,
@@ -21,6 +20,7 @@ from fxfuse.kernels.launch import launch
 from fxfuse.kernels.window_attention import triton_kernels
 from fxfuse.kernels.window_attention.design import NARROW_WINDOW
 from fxfuse.kernels.window_attention.window import Window
+from fxfuse.planner.blocks import count_of
 
 
 def _padding_terms(padding: Tensor | None) -> tuple[Tensor | None, int, int]:
@@ -38,7 +38,7 @@ def _launch(
     q, k, v = operands
     tiling = tiling_for(stage, q, v, short=window.width < NARROW_WINDOW)
     batch, heads, length, _ = (k if stage == "keys" else q).shape
-    blocks = min(window.dilation, length) * cdiv(cdiv(length, window.dilation), tiling.own)
+    blocks = min(window.dilation, length) * count_of(count_of(length, window.dilation), tiling.own)
     settings = common_arguments(q, v, scale, tiling)
     plain_forward = stage == "forward" and window.padding is None and q.shape[3] == v.shape[3] == 64
     if plain_forward and on_hopper(q) and tiling.own == 128:

@@ -1,5 +1,6 @@
 """Where a region ends, when it is streamed, and what the report says."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -53,6 +54,14 @@ def test_time_is_paid_for_memory_only_if_that_is_preferred():
     assert "at a price in time" in " ".join(rewrite.notes)
     (decline,) = report_for(wide, *shapes, trains=True, target="sm_90", prefer="time").declined
     assert decline.kind == "stream" and 'prefer="memory"' in decline.reason
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_gpus_blocks_are_aligned(trains):
+    report = report_for(best_match, (50257, 64), (30011, 64), trains=trains, target="sm_90")
+    (rewrite,) = streams_in(report)
+    cuts = re.findall(r"(\d+) in (\d+)", rewrite.implementation)
+    assert cuts and all(int(step) % 8 == 0 for step, size in cuts if step != size)
 
 
 def test_a_budget_bounds_the_scratch_and_one_that_cannot_be_met_does_not_raise():

@@ -17,7 +17,7 @@ from fxfuse.passes.rules.stream.reductions import is_reduced
 from fxfuse.passes.rules.stream.regions import Region, leaves
 from fxfuse.passes.rules.stream.results import combiner_of, least_steps
 from fxfuse.passes.rules.stream.versions import Version
-from fxfuse.planner.blocks import block_bytes, count_of, longest_step, step_bytes
+from fxfuse.planner.blocks import aligned_step, block_bytes, count_of, longest_step, step_bytes
 from fxfuse.planner.cost import Cost, loop_cost, matmul_cost
 from fxfuse.planner.machine import Machine
 
@@ -195,9 +195,19 @@ class StreamCost:
         best = min(tried, key=lambda x: (max(x.cost.scratch_bytes, most), x.cost.seconds))
         full = self._filling(tried, most)
         best = full if full and full.cost.seconds < _LEAST_FILLING_GAIN * best.cost.seconds else best
+        best = self._aligned(best, most) if self._machine.on_gpu else best
         early = sum(map(self._sum_bytes, self._trained)) * self.makes_gradients_early
         cost = replace(best.cost, scratch_bytes=best.cost.scratch_bytes + sums, saved_bytes=early)
         return Blocking(best.steps, best.held, most, cost, max(best.cost.scratch_bytes - most, 0), misses)
+
+    def _aligned(self, blocking: Blocking, most: int) -> Blocking:
+        """Longer steps are tried first, since shorter ones add a block."""
+        axes = list(zip(self._lengths, blocking.steps, least_steps(self._body)))
+        longer, shorter = (
+            self._at([max(aligned_step(size, step, up), least) for size, step, least in axes])
+            for up in (True, False)
+        )
+        return longer if longer.cost.scratch_bytes <= most else shorter
 
     def _filling(self, halvings: Sequence[Blocking], most: int) -> Blocking | None:
         """The largest block between the last that is too large and its half."""

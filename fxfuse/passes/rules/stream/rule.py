@@ -153,13 +153,13 @@ def _applied(graph: Graph, choice: _Choice, programs: list[tuple[Program, list[i
     if budget is not None and (least := max(x.blocking.cost.scratch_bytes for x in streams)) > budget:
         notes.append(f"no blocks meet memory_budget, so it holds {in_bytes(least)}")
     summary = f"a tensor of [{shape}], made and reduced a block at a time up to {' and '.join(ends)}"
-    how = "; then ".join(_blocks(program, sizes) for program, sizes in programs)
+    how = "; then ".join(_blocks(program, sizes, site.machine.on_gpu) for program, sizes in programs)
     return Applied(
         site, summary, how, choice.before, choice.after, tuple(notes), tuple(x for x, _ in programs)
     )
 
 
-def _blocks(program: Program, sizes: list[int]) -> str:
-    steps = steps_for(program.schedule, sizes)
+def _blocks(program: Program, sizes: list[int], on_gpu: bool) -> str:
+    steps = steps_for(program.schedule, sizes, on_gpu)
     count = math.prod(map(count_of, sizes, steps))
     return f"{counted(count, 'block')} of {' by '.join(f'{x} in {y}' for x, y in zip(steps, sizes))}"
