@@ -194,7 +194,7 @@ class _Loop:
         for box in boxes:
             own = (*map(length_of, box), *sizes[len(box) :])
             if own not in bodies:
-                lengths = itertools.zip_longest(own, worth_fixing, fillvalue=())
+                lengths = zip(own, itertools.chain(worth_fixing, itertools.repeat(())))
                 fixed = tuple(size if size in usual or size < 2 else None for size, usual in lengths)
                 bodies[own] = body_for(dataclasses.replace(task, fixed_sizes=fixed), own)
             self._run_block(bodies[own], box, own, invariants)
