@@ -14,7 +14,7 @@ from benchmarks import longest
 from benchmarks.case import Case, Setting
 from benchmarks.meter import Trial, describe_failure, release_memory
 from benchmarks.suites import all_cases
-from fxfuse.backend import source_digest
+from fxfuse.device.store import source_digest
 
 
 def _measure(case: Case, names: list[str], setting: Setting, pool: Connection) -> dict[str, Any]:

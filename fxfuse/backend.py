@@ -8,17 +8,14 @@ from typing import Any, NoReturn
 from torch.fx import GraphModule
 
 from fxfuse.capture.history import History
-from fxfuse.device.store import source_digest
 from fxfuse.errors import MemoryBudgetError
 from fxfuse.internals import compiler
-from fxfuse.internals.autograd import forward_ad_is_active
 from fxfuse.internals.guards import guard_forward_ad
 from fxfuse.internals.resumes import free_at_this_break
-from fxfuse.kernels.foreign import hide_untraceable_backwards
-from fxfuse.kernels.stream.returned import compiled_but_for_returned
 from fxfuse.options import flattened, parse_options
 from fxfuse.passes.pipeline import run_passes
-from fxfuse.passes.shape_prop import fake_of
+from fxfuse.step.compile import Compiler
+from fxfuse.step.prepare import prepare
 
 
 class Backend:
@@ -54,22 +51,15 @@ class Backend:
             later = flattened({"options": options, **({"mode": mode} if mode else {})})
             merged = Backend(**flattened(self._given) | later)
         record = self._fxfuse_history.begin(gm)
+        config = compiler.inductor_mode_config(merged._mode) | dict(merged._for_inductor)
         with compiler.unwrapped_by_dynamo(MemoryBudgetError):
-            findings = run_passes(gm, example_inputs, merged._options)
+            prepared = prepare(gm, Compiler(example_inputs, merged._options, config))
+            findings = run_passes(gm, example_inputs, prepared.compiler.options)
         record(findings)
         guard_forward_ad()
         free_at_this_break()
-        if merged._options.lower == "eager" or forward_ad_is_active():  # Inductor would drop the tangents
-            return compiler.run_as_it_is(gm)
-        config = compiler.inductor_mode_config(merged._mode) | dict(merged._for_inductor)
-        if findings.rewrites:
-            hide_untraceable_backwards(gm, fake_of)
-            config = compiler.config_around_our_ops(gm) | config
         Backend._used_cuda_graphs |= bool(config.get("triton.cudagraphs"))
-        # The cache holds backward formulas that were traced from this source.
-        return compiled_but_for_returned(
-            gm, lambda graph: compiler.compile_with_inductor(graph, example_inputs, config, source_digest())
-        )
+        return prepared.compiled(gm, findings)
 
     @staticmethod
     def reset() -> None:

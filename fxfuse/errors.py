@@ -6,7 +6,14 @@ class MemoryBudgetError(ValueError):
 
 
 class MemoryLimitError(MemoryBudgetError):
-    """No plan for the whole call fits `memory_limit`."""
+    """No plan for the whole call fits `memory_limit`. `least_bytes` is the lowest limit that one would."""
+
+    @property
+    def least_bytes(self) -> int:
+        return int(self.args[1])
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class ShapeError(RuntimeError):

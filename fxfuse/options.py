@@ -6,7 +6,7 @@ import difflib
 import numbers
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from fractions import Fraction
 from typing import Any
 
@@ -50,6 +50,20 @@ class Options:
     disable: frozenset[str] = frozenset()
     prefer: str = "memory"
     memory_limit: int | None = None
+
+    def for_kind(self, kind: str) -> Options:
+        return self
+
+
+@dataclass(frozen=True)
+class Tightened(Options):
+    """For a `memory_limit` that needs smaller blocks, and streams around smaller tensors."""
+
+    block_budget: int | None = None
+
+    def for_kind(self, kind: str) -> Options:
+        """A contraction would be cut at any cost in time, where a stream does better."""
+        return self if kind == "contraction" else replace(self, memory_budget=self.block_budget)
 
 
 @dataclass(frozen=True)
@@ -133,7 +147,7 @@ def _parse_kinds(name: str, value: Any) -> frozenset[str]:
         value = [kind for kind in value.split(",") if kind.strip()]
     if not isinstance(value, Iterable):
         raise ValueError(f"{name} must be a list of kinds of rewrite, not {value!r}")
-    return frozenset(parse_choice(f"each kind in {name}", kind, KINDS) for kind in value)
+    return frozenset(parse_choice(f"each kind in {name}", kind, (*KINDS, "recompute")) for kind in value)
 
 
 def _parse_outputs(name: str, value: Any) -> tuple[str | int, ...]:

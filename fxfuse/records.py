@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from fxfuse.ir.findings import Declined, Rewrite
+from fxfuse.ir.memory import StepMemory
 
 TEMPORARIES_LISTED = 5
 Shape = tuple[int | None, ...]  # None for a size that depends on data
@@ -82,6 +83,24 @@ class Analysis:
     stopped_at: GraphBreak | None = None
     graphs: list[GraphPair] = field(default_factory=list)
     fallbacks: list[GraphBreak] = field(default_factory=list)  # functions that Dynamo no longer compiles
+    memory_before: StepMemory | None = None  # as the same lowering would run the model with no rewrite
+    memory_after: StepMemory | None = None
+
+    @property
+    def peak_bytes_before(self) -> int | None:
+        return self.memory_before.peak_bytes if self.memory_before else None
+
+    @property
+    def peak_bytes_after(self) -> int | None:
+        return self.memory_after.peak_bytes if self.memory_after else None
+
+    @property
+    def saved_bytes_before(self) -> int | None:
+        return self.memory_before.saved_bytes if self.memory_before else None
+
+    @property
+    def saved_bytes_after(self) -> int | None:
+        return self.memory_after.saved_bytes if self.memory_after else None
 
     @property
     def temporaries(self) -> list[Temporary]:

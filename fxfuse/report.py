@@ -10,7 +10,7 @@ from fxfuse.render.text import as_html, report_text
 
 
 class Report(Analysis):
-    """Has `rewrites`, `declined`, `graph_breaks`, `fixed_sizes`, `temporaries` and `stopped_at`. Print it."""
+    """Print it. It has `peak_bytes_before` and `peak_bytes_after`, `rewrites`, `graph_breaks` and more."""
 
     def __repr__(self) -> str:
         return report_text(self).plain
@@ -19,4 +19,4 @@ class Report(Analysis):
         return report_text(self)
 
     def _repr_html_(self) -> str:
-        return as_html(report_text(self)) + draw_svg(self)
+        return as_html(report_text(self)) + (draw_svg(self) if self.memory_after else "")

@@ -16,12 +16,13 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from fxfuse.capture.breaks import add_once, describe_break, users_line
+from fxfuse.capture.estimates import Estimates
 from fxfuse.capture.listing import list_graph
 from fxfuse.capture.remedies import NEEDS_REAL_INPUTS
 from fxfuse.capture.snapshot import Snapshot
 from fxfuse.discard import without
 from fxfuse.errors import MemoryBudgetError
-from fxfuse.internals.compiler import compile_apart, unwrapped_by_dynamo
+from fxfuse.internals.compiler import compile_apart, inductor_mode_config, unwrapped_by_dynamo
 from fxfuse.internals.fakes import (
     FakeTensor,
     FakeTensorMode,
@@ -36,6 +37,8 @@ from fxfuse.options import CompileOptions, Options
 from fxfuse.passes.pipeline import run_passes
 from fxfuse.records import FixedSize, GraphPair
 from fxfuse.report import Report
+from fxfuse.step.compile import Compiler
+from fxfuse.step.prepare import prepare
 
 LARGEST_REAL_TENSOR = 2**28
 
@@ -75,6 +78,7 @@ def trace(
         else:
             raise
     check_result(result)
+    tracer.report.memory_before, tracer.report.memory_after = tracer.estimates.memories()
     return tracer.report
 
 
@@ -88,6 +92,8 @@ class _Tracer:
     has_faked: bool = False
     parameters: Sequence[str] = ()
     report: Report = field(default_factory=Report)
+    fakes: dict[int, Tensor] = field(default_factory=dict)  # by the id of a meta tensor
+    estimates: Estimates = field(init=False)
     fake_mode: FakeTensorMode = field(default_factory=lambda: FakeTensorMode(allow_non_fake_inputs=True))
 
     def run(self, model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -113,6 +119,7 @@ class _Tracer:
                     "the model has lazy parameters, which tracing would create: call it once first"
                 )
             args, kwargs = self.with_fakes_for_meta(snapshot, (args, kwargs))
+            self.estimates = Estimates([*snapshot.tensors, *self.fakes.values()], not self.last_pass)
             try:
                 return compiled(model, *args, **kwargs)
             except _SeenEnough:
@@ -121,7 +128,7 @@ class _Tracer:
     def with_fakes_for_meta(self, snapshot: Snapshot, inputs: Any) -> Any:
         """A meta tensor cannot meet a real one, but a fake on its device can. The modules get theirs too."""
         device = next((x.device for x in snapshot.tensors if not x.is_meta), torch.device("cpu"))
-        fakes = {}
+        fakes = self.fakes
         for x in filter(_is_meta, snapshot.tensors):
             with self.fake_mode:
                 fake = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
@@ -135,8 +142,15 @@ class _Tracer:
         return tree_map_only(Tensor, lambda x: fakes.get(id(x), x), inputs) if fakes else inputs
 
     def backend(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        after = self.rewrite_and_record(gm, example_inputs).after
-        largest = max((step.bytes for step in after.steps if step.role != "input"), default=0)
+        config = inductor_mode_config(self.for_torch.mode) | dict(self.for_torch.options)
+        compiler = Compiler(example_inputs, self.options, config)
+        as_written = self.estimates.traced(gm, compiler)
+        with unwrapped_by_dynamo(MemoryBudgetError):
+            prepared = prepare(gm, compiler, lambda: self.estimates.after)
+            findings = self.rewrite_and_record(gm, example_inputs, prepared.compiler.options)
+        footprints = self.estimates.footprints(as_written, gm, prepared, findings)
+        steps = self.report.graphs[-1].after.steps
+        largest = max((step.bytes for step in steps if step.role != "input"), default=0)
 
         def run_graph(*inputs: Any) -> Any:
             if inputs and not self.report.graph_breaks:  # a graph that reads nothing may build a model
@@ -150,9 +164,12 @@ class _Tracer:
             with faking(mode):
                 return gm(*fakes)
 
-        return run_graph
+        limit = self.options.memory_limit if prepared.is_one_of_many else None
+        return self.estimates.following(run_graph, footprints, limit) if footprints else run_graph
 
-    def rewrite_and_record(self, gm: GraphModule, example_inputs: Sequence[Any]) -> GraphPair:
+    def rewrite_and_record(
+        self, gm: GraphModule, example_inputs: Sequence[Any], options: Options
+    ) -> Findings:
         listing = partial(list_graph, gm, () if self.report.graph_breaks else self.parameters, self.lifted)
         before = listing()
 
@@ -165,11 +182,10 @@ class _Tracer:
             if name == self.last_pass:
                 record(so_far)
 
-        with unwrapped_by_dynamo(MemoryBudgetError):
-            findings = run_passes(gm, example_inputs, self.options, after_pass)
+        findings = run_passes(gm, example_inputs, options, after_pass)
         if not self.last_pass:
             record(findings)
-        return self.report.graphs[-1]
+        return findings
 
 
 def _positional_names(model: Callable[..., Any]) -> list[str]:

@@ -209,3 +209,11 @@ def operands_of_body(call: Node) -> list[Node] | None:
 def set_operands_of_body(call: Node, operands: list[Node]) -> None:
     is_cond = getattr(call.target, "__name__", "") == "cond"
     call.args = (*call.args[:3], tuple(operands)) if is_cond else (call.args[0], *operands)
+
+
+def writes_an_argument(target: Any) -> bool:
+    return bool(target._schema.is_mutable)
+
+
+def arguments_of(call: Node) -> dict[str, Any]:
+    return _bind(call.target, call.args, dict(call.kwargs))

@@ -23,6 +23,7 @@ from torch.fx import GraphModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
+from fxfuse.internals.lowering import Replan, by_inductor
 from fxfuse.internals.tracing import wider_capture
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -121,21 +122,32 @@ def _ddp_split_deferred() -> Iterator[None]:
 
 
 def compile_with_inductor(
-    gm: GraphModule, example_inputs: Sequence[Any], config: Mapping[str, Any], cache_key: str
+    gm: GraphModule,
+    example_inputs: Sequence[Any],
+    config: Mapping[str, Any],
+    cache_key: str,
+    replan: Replan = lambda _: None,
+    is_planned_whole: bool = False,
 ) -> Callable[..., Any]:
     """Under DDP the graph is cut here, after the rewrites, so that communication still overlaps."""
     from torch._dynamo.backends.distributed import DDPOptimizer
     from torch._inductor import config as defaults
 
-    from fxfuse.internals.attention_patterns import sound_attention_patterns
-
     keys = {**defaults.unsafe_marked_cacheable_functions, "fxfuse": cache_key}
     options = {"unsafe_marked_cacheable_functions": keys, **config}
-    compiler: Any = functools.partial(torch._inductor.compile, options=options)
-    if bucket_bytes := _ddp_bucket_bytes.get():
+    compiler: Any = functools.partial(by_inductor, config=options, replan=replan, key=cache_key)
+    if (bucket_bytes := _ddp_bucket_bytes.get()) and not is_planned_whole:
         compiler = DDPOptimizer(bucket_bytes, compiler).compile_fn
-    with sound_attention_patterns(), _backward_without_autocast():
+    with as_eager_computes():
         return compiler(gm, list(example_inputs))
+
+
+@contextmanager
+def as_eager_computes() -> Iterator[None]:
+    from fxfuse.internals.attention_patterns import sound_attention_patterns
+
+    with sound_attention_patterns(), _backward_without_autocast():
+        yield
 
 
 def config_around_our_ops(gm: GraphModule) -> dict[str, Any]:

@@ -77,3 +77,8 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     if isinstance(tree, torch.Tensor):
         return [tree]
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    """Sparse and nested tensors have none of their own, nor has one under `vmap`."""
+    return torch._C._has_storage(tensor) and not tensor.is_nested

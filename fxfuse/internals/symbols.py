@@ -106,3 +106,25 @@ class Symbols:
     def guards(self) -> Iterator[sympy.Basic]:
         for guard in self._environment.guards:
             yield self._environment.replace(guard.expr)
+
+
+class GrownSizes:
+    """Gives the value of a size where every symbol is larger than in the example by one factor."""
+
+    def __init__(self, growth: float) -> None:
+        self._growth, self._values = growth, dict[sympy.Symbol, int]()
+        self._symbols = Symbols(None)
+
+    def __call__(self, size: int | torch.SymInt) -> int:
+        if isinstance(size, int):
+            return size
+        self._symbols, expression = Symbols(size.node.shape_env), size.node.expr
+        for symbol in expression.free_symbols - self._values.keys():
+            self._values[symbol] = int((self._symbols.example(symbol) or 0) * self._growth)
+        return int(expression.xreplace(self._values))
+
+    def guard(self) -> None:
+        """That none of the symbols met so far grows any further."""
+        for symbol, most in self._values.items():
+            if self._symbols.example(symbol) is not None:
+                self._symbols.guard(sympy.Le(symbol, most))

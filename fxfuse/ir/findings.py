@@ -22,6 +22,8 @@ class Rewrite:
     bytes_after: int
     notes: tuple[str, ...] = ()
     plan: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # labelled lines of its reasoning
+    module: str | None = field(default=None, compare=False)  # its path
+    called_from: tuple[str, int] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Declined:
 class Findings:
     rewrites: list[Rewrite] = field(default_factory=list)
     declined: list[Declined] = field(default_factory=list)
+    seconds_won: float = 0.0  # by all rewrites, as estimated
 
 
 class Decline(Exception):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, cached_property, partial
 
 import sympy
@@ -16,6 +17,7 @@ from fxfuse.ir.findings import Decline, Declined, Findings, Rewrite
 from fxfuse.ir.values import Mode
 from fxfuse.options import Options
 from fxfuse.passes.edit.editor import Editor
+from fxfuse.passes.edit.prices import set_price
 from fxfuse.passes.edit.saved import Saved
 from fxfuse.passes.flow.flow import Flow
 from fxfuse.passes.flow.recording import Effect, Recording, Recordings, argument_nodes
@@ -23,7 +25,7 @@ from fxfuse.passes.flow.targets import name_of
 from fxfuse.passes.prove.facts import DependsOnData
 from fxfuse.passes.shape_prop import EfficientShapeProp, fake_of
 from fxfuse.passes.site import Applied, GraphRule, Proposal, Rule, Site, Sweep
-from fxfuse.passes.source import source_of
+from fxfuse.passes.source import caller_of, module_of, source_of
 from fxfuse.planner.choice import Trade
 
 _PINNED = "the proof holds for these sizes only, so other sizes compile again"
@@ -148,7 +150,8 @@ class Driver:
                 ):
                     self._try(kind, rule, site, findings)
                 editor.settle(node)
-        return Findings(findings.rewrites[::-1], list(dict.fromkeys(reversed(findings.declined))))
+        declined = list(dict.fromkeys(reversed(findings.declined)))
+        return replace(findings, rewrites=findings.rewrites[::-1], declined=declined)
 
     def run_over_graph(self, kind: str, rule: GraphRule, options: Options) -> Findings:
         findings, for_inductor = Findings(), self._is_guarded and options.lower == "inductor"
@@ -156,14 +159,14 @@ class Driver:
             for found in rule(Sweep(editor, self.symbols, options, self._is_guarded, set())):
                 if isinstance(found, Applied):
                     self._guard(found.site)
-                    findings.rewrites.append(_record(kind, found.site, found))
+                    _record(findings, kind, found.site, found)
                 elif found.op:
                     findings.declined.append(Declined(kind, *source_of(found.op.node), found.reason))
             copies, editor.copies = editor.copies, []
         if findings.rewrites:
             self.flow.unpin(editor.redrawn)
             self.remove_dead_code(for_inductor, copies)
-        return Findings(findings.rewrites, list(dict.fromkeys(findings.declined)))
+        return replace(findings, declined=list(dict.fromkeys(findings.declined)))
 
     def _guard(self, site: Site) -> None:
         for fact in site.facts.assumed:
@@ -187,11 +190,13 @@ class Driver:
             return
         if proposal:
             self._guard(site)
+            previous = site.node.prev
             if proposal.writes:
                 site.sweep.editor.update(proposal.root, site.node, proposal.build, proposal.writes)
             else:
                 site.sweep.editor.replace(proposal.root, site.node, proposal.build)
-            findings.rewrites.append(_record(kind, site, proposal))
+            set_price(_between(previous, site.node), proposal.after)
+            _record(findings, kind, site, proposal)
 
     def _drop_needless(self, copies: list[Node]) -> None:
         """The write that a copy was taken against has often died with the old code."""
@@ -204,12 +209,18 @@ class Driver:
         vars(self).pop("flow", None)
 
 
-def _record(kind: str, site: Site, proposal: Proposal | Applied) -> Rewrite:
+def _between(first: Node, last: Node) -> Iterator[Node]:
+    while (first := first.next) is not last:
+        yield first
+
+
+def _record(findings: Findings, kind: str, site: Site, proposal: Proposal | Applied) -> None:
     before, after = proposal.before, proposal.after
     price = None if site.options.force else Trade(before, after, site.machine).price()
-    return Rewrite(
+    node = proposal.op.node if proposal.op else site.node
+    rewrite = Rewrite(
         kind,
-        *source_of(proposal.op.node if proposal.op else site.node),
+        *source_of(node),
         proposal.summary,
         proposal.implementation,
         before.flops,
@@ -218,7 +229,11 @@ def _record(kind: str, site: Site, proposal: Proposal | Applied) -> Rewrite:
         after.temporary_bytes,
         (*proposal.notes, *([price] if price else []), *[_PINNED] * site.facts.pins_a_size),
         tuple(_reasoning(site, proposal)),
+        module_of(node),
+        caller_of(node),
     )
+    findings.rewrites.append(rewrite)
+    findings.seconds_won += before.seconds - after.seconds
 
 
 def _reasoning(site: Site, proposal: Proposal | Applied) -> Iterator[tuple[str, str]]:

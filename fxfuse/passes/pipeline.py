@@ -87,7 +87,7 @@ def run_passes(
 ) -> Findings:
     """Rewrites a Dynamo graph in place."""
     drivers: list[Driver] = []
-    with _contained("shape_prop"):
+    with contained("shape_prop"):
         EfficientShapeProp(gm).reuse()
         drivers = drivers_for(gm, is_guarded=True)
         for driver in drivers:
@@ -111,17 +111,18 @@ def run_rules(
     findings, old = Findings(), {node for driver in drivers for node in driver.module.graph.nodes}
     moved = MovedMasks(drivers)
     if not options.disable >= {"attention", "window_attention"}:
-        with _contained("attention"):
+        with contained("attention"):
             moved.move_in()
     for name in PASS_NAMES:
         if name in PASSES and PASSES[name].kind not in options.disable:
             for driver in drivers[::-1] if isinstance(PASSES[name], LoopPass) else drivers:
-                with _contained(name):
-                    found = PASSES[name].run(driver, options)
+                with contained(name):
+                    found = PASSES[name].run(driver, options.for_kind(PASSES[name].kind))
                     findings.rewrites += found.rewrites
                     findings.declined += found.declined
+                    findings.seconds_won += found.seconds_won
             drivers[:] = [x for x in drivers if not x.is_gone]
-        with _contained(name):
+        with contained(name):
             if name == "later_attention":
                 moved.finish()
             elif name == PASS_NAMES[-1]:
@@ -134,11 +135,11 @@ def run_rules(
 
 
 @contextmanager
-def _contained(name: str) -> Iterator[None]:
+def contained(name: str, always_raises: bool = False) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, MemoryBudgetError) or os.environ.get("FXFUSE_STRICT") == "1":
+        if always_raises or isinstance(error, MemoryBudgetError) or os.environ.get("FXFUSE_STRICT") == "1":
             raise
         if name not in _warned:
             _warned.add(name)

@@ -11,7 +11,7 @@ from fxfuse.units import MIB, in_bytes, in_seconds
 
 _LEAST_GAIN, _LEAST_GAIN_SECONDS = 0.2, 20e-6  # a smaller one is within the model's error
 WORTH_SAVING_AT_NO_COST = 32 * MIB
-_WORTH_SOME_TIME, _MOST_SLOWDOWN = 64 * MIB, 1.5
+WORTH_SOME_TIME, _MOST_SLOWDOWN = 64 * MIB, 1.5
 _SAVED_SHARE = 8  # what is saved adds up over layers, so it may grow only by this fraction of a block
 
 
@@ -52,12 +52,12 @@ class Trade:
         if self.after.seconds <= self.before.seconds:
             return self.is_faster or self._halves_memory(WORTH_SAVING_AT_NO_COST)
         is_affordable = self.after.seconds <= _MOST_SLOWDOWN * self.before.seconds
-        return prefer == "memory" and is_affordable and self._halves_memory(_WORTH_SOME_TIME)
+        return prefer == "memory" and is_affordable and self._halves_memory(WORTH_SOME_TIME)
 
     @property
     def is_worth_telling(self) -> bool:
         """For a rule whose declines are too common to list them all."""
-        return self.freed_bytes >= _WORTH_SOME_TIME or (self.is_faster and self.raises_the_peak)
+        return self.freed_bytes >= WORTH_SOME_TIME or (self.is_faster and self.raises_the_peak)
 
     def why_declined(self) -> str:
         option = 'prefer="memory"' if self.pays("memory") else "force=True"

@@ -15,10 +15,15 @@ def as_json(**fields: Any) -> str:
     return json.dumps({"version": JSON_VERSION, **fields}, indent=2, default=dataclasses.asdict)
 
 
+def _totals(analysis: Analysis) -> dict[str, int | None]:
+    names = (f"{what}_bytes_{when}" for what in ("peak", "saved") for when in ("before", "after"))
+    return {name: getattr(analysis, name) for name in names}
+
+
 def analysis_json(analysis: Analysis) -> str:
     return as_json(**report_fields(analysis), graphs=analysis.graphs)
 
 
 def report_fields(analysis: Analysis) -> dict[str, Any]:
-    fields = {"temporaries": analysis.temporaries, **vars(analysis)}
+    fields = {**_totals(analysis), "temporaries": analysis.temporaries, **vars(analysis)}
     return {name: value for name, value in fields.items() if name != "graphs"}

@@ -10,10 +10,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from rich.console import Console
 from rich.text import Text
 
+from fxfuse.ir.findings import Rewrite
+from fxfuse.ir.memory import Held, in_like_layers
 from fxfuse.records import Analysis, GraphBreak, Listing, Statement
 from fxfuse.render.words import file_and_line, place, printable, tensor_type, times
 from fxfuse.units import counted, in_bytes, in_flops
 
+ROWS_LISTED = 8
 UNKNOWN_PLACE = "(the graph has no source lines)"
 
 
@@ -23,14 +26,18 @@ def dump_text(analysis: Analysis, with_plans: bool = False) -> Text:
 
 
 def report_text(analysis: Analysis, with_plans: bool = False) -> Text:
+    memory = analysis.memory_after
+    price = f" (about {memory.recomputing_share:.0%} more time)" if memory else ""
     sections = {
+        "Alive at the peak": _held(memory.at_peak if memory else (), with_reasons=True),
         "Rewrites": _rewrites(analysis, with_plans),
+        f"Made again and not kept{price}": _held(memory.recomputed if memory else (), with_reasons=False),
         "Declined": _declined(analysis),
         "Graph breaks": (line for each in analysis.graph_breaks for line in _graph_break(each)),
         "Sizes that Python fixes (each new size compiles again)": _fixed_sizes(analysis),
         "Runs eagerly": _fallbacks(analysis),
         "Stopped early": _graph_break(analysis.stopped_at) if analysis.stopped_at else (),
-        "Largest temporaries left": _temporaries(analysis),
+        "Largest temporaries left": () if memory else _temporaries(analysis),
     }
     counts = [
         counted(len(analysis.rewrites), "rewrite"),
@@ -38,7 +45,9 @@ def report_text(analysis: Analysis, with_plans: bool = False) -> Text:
         counted(len(analysis.graphs), "graph"),
         counted(len(analysis.graph_breaks), "graph break"),
     ]
-    return Text("\n").join([Text(f"fxfuse: {', '.join(counts)}", "bold"), *_titled(sections)])
+    return Text("\n").join(
+        [Text(f"fxfuse: {', '.join(counts)}", "bold"), *_answer(analysis), *_titled(sections)]
+    )
 
 
 def graphs_text(analysis: Analysis) -> Text:
@@ -91,11 +100,52 @@ def _source(depth: int, file: str | None, line: int | None) -> Iterator[Text]:
         yield _line(depth, (f"> {code}", "dim"))
 
 
+def _answer(analysis: Analysis) -> Iterator[Text]:
+    before, after = analysis.memory_before, analysis.memory_after
+    if not (before and after):
+        return
+    rows = [("peak memory", before.peak_bytes, after.peak_bytes)]
+    if after.backward_starts is not None:
+        rows.append(("saved for the backward", before.saved_bytes, after.saved_bytes))
+    yield from table(
+        1, [(name, f"{in_bytes(x)} -> {in_bytes(y)}") for name, x, y in rows], ("", "bold green")
+    )
+    passes = "the forward" if after.backward_starts is None else "the forward and the backward"
+    reach = ", up to where the trace stopped" if analysis.stopped_at else ""
+    yield _line(1, (f"estimated for {passes}{reach}, beyond weights and inputs", "dim"))
+
+
+def _held(rows: Sequence[Held], with_reasons: bool) -> Iterator[Text]:
+    shown, rest = rows[:ROWS_LISTED], rows[ROWS_LISTED:]
+    cells = [
+        (
+            in_bytes(x.total_bytes).rjust(8),
+            times(x.count),
+            x.op,
+            tensor_type(x.dtype, x.shape),
+            x.why * with_reasons,
+        )
+        for x in shown
+    ]
+    for row, line in zip(shown, table(1, cells, ("bold", "", "", "", "yellow"))):
+        yield line
+        if row.module or row.file:
+            yield _line(6, (row.module or "", ""), (place(row.file, row.line), "cyan"), (_caller(row), "dim"))
+    if rest:
+        more = f"in {counted(sum(x.count for x in rest), 'more tensor')}"
+        yield _line(1, (in_bytes(sum(x.total_bytes for x in rest)).rjust(8), "bold"), (more, "dim"))
+
+
+def _caller(found: Held | Rewrite) -> str:
+    return f"from {file_and_line(*found.called_from)}" if found.called_from else ""
+
+
 def _rewrites(analysis: Analysis, with_plans: bool) -> Iterator[Text]:
-    for each, count in Counter(analysis.rewrites).items():
-        yield from _heading(each.kind, "bold green", each.file, each.line, count)
+    for module, (each, *alike) in in_like_layers(analysis.rewrites, lambda x: (x, x.called_from)):
+        yield from _heading(each.kind, "bold green", each.file, each.line, 1 + len(alike))
         yield _line(2, (each.summary, ""))
         facts = [
+            *([("in", f"{module}  {_caller(each)}")] if module else ()),
             ("runs as", each.implementation),
             ("temporaries", f"{in_bytes(each.bytes_before)} -> {in_bytes(each.bytes_after)}"),
             ("arithmetic", f"{in_flops(each.flops_before)} -> {in_flops(each.flops_after)}"),

@@ -14,6 +14,8 @@ from tests.front.models import Outer, outer_inputs
 
 EAGER = {"lower": "eager", "force": True}
 
+COMPILE_FX = "torch._inductor.compile_fx.compile_fx"
+
 
 @pytest.mark.parametrize(
     "how",
@@ -35,7 +37,7 @@ def test_torch_compile_takes_the_backend(how, compiled_graphs):
 )
 def test_inductor_gets_its_own_modes_and_options(how, expected, monkeypatch):
     received = {}
-    monkeypatch.setattr(torch._inductor, "compile", lambda gm, _, options: received.update(options) or gm)
+    monkeypatch.setattr(COMPILE_FX, lambda gm, _, __, options: received.update(options) or gm)
     torch.compile(nn.ReLU(), backend="fxfuse", **how)(torch.ones(2))
     assert expected.items() <= received.items() and "force" not in received
 
@@ -46,7 +48,7 @@ def test_inductor_gets_its_own_modes_and_options(how, expected, monkeypatch):
 )
 def test_optimize_takes_inductors_options_and_keeps_them_in_a_pickle(options, monkeypatch, compiled_graphs):
     received = {}
-    monkeypatch.setattr(torch._inductor, "compile", lambda gm, _, options: received.update(options) or gm)
+    monkeypatch.setattr(COMPILE_FX, lambda gm, _, __, options: received.update(options) or gm)
     pickle.loads(pickle.dumps(fxfuse.optimize(Outer(), **options)))(*outer_inputs())
     assert received["epilogue_fusion"] is False and compiled_graphs == [["outer_linear"]]
 
@@ -79,7 +81,7 @@ def test_with_checkpoints_inductor_keeps_no_buffers_for_reuse_unless_asked(optio
 def test_the_compile_cache_serves_only_the_source_that_filled_it(monkeypatch):
     hits = []
     for digest in ("old", "old", "new"):
-        monkeypatch.setattr(fxfuse.backend, "source_digest", lambda digest=digest: digest)
+        monkeypatch.setattr("fxfuse.step.compile.source_digest", lambda digest=digest: digest)
         torch.compiler.reset()
         counters.clear()
         torch.compile(lambda x: x @ x, backend="fxfuse")(torch.ones(9, 9))
@@ -107,7 +109,7 @@ class TwoOuters(nn.Module):
 
 def test_ddp_splits_the_graph_only_after_the_rewrites(process_group, compiled_graphs, monkeypatch):
     pieces = []
-    monkeypatch.setattr(torch._inductor, "compile", lambda gm, _, options: pieces.append(gm) or gm)
+    monkeypatch.setattr(COMPILE_FX, lambda gm, *_: pieces.append(gm) or gm)
     monkeypatch.setattr(torch.distributed, "_DEFAULT_FIRST_BUCKET_BYTES", 1)
     model, inputs = TwoOuters(), outer_inputs()
     expected = torch.autograd.grad(model(*inputs).sum(), list(model.parameters()))

@@ -14,7 +14,6 @@ import torch
 from fxfuse.cli import main
 from fxfuse.cli.inputs import TensorType, parse_input
 from fxfuse.device import meters
-from fxfuse.errors import MemoryLimitError
 from tests.front.models import Outer, outer_inputs
 
 MODEL_FILE = """\
@@ -353,10 +352,7 @@ def test_bench_says_what_was_rewritten(run, monkeypatch, force, said):
     assert said in run("bench", "my_model.py:with_inputs", "--lower", "eager", "--rounds", "1", *force).out
 
 
-def test_an_unmet_limit_keeps_its_lines(capsys, monkeypatch):
-    def refusing(_, __, options, ___):
-        raise MemoryLimitError(f"{options.memory_limit} is too little\n\n  1 GiB  odd\x1b.py:3")
-
-    monkeypatch.setattr("fxfuse.capture.trace.run_passes", refusing)
-    assert main(["explain", "my_model.py:with_inputs", "--memory-limit", "1 kib"]) == 1
-    assert capsys.readouterr().err.endswith("error: 1024 is too little\n\n  1 GiB  odd\\x1b.py:3\n")
+def test_an_unmet_limit_keeps_its_lines(capsys):
+    assert main(["explain", "my_model.py:with_inputs", "--memory-limit", "1 b"]) == 1
+    head, row, *_ = capsys.readouterr().err.split("error: ")[1].splitlines()
+    assert head.startswith("memory_limit is 1 B, but the least") and "models.py:" in row

@@ -1,12 +1,14 @@
 import io
 import shutil
 import subprocess
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 from rich.console import Console
 
 from fxfuse.ir.findings import Declined, Rewrite
+from fxfuse.ir.memory import Held, StepMemory
 from fxfuse.records import GraphPair, Listing, Statement
 from fxfuse.render.dot import draw_dot
 from fxfuse.render.svg import draw_svg
@@ -27,9 +29,16 @@ def report_of(before, after, **findings):
     return Report(graphs=[graph], **findings)
 
 
+def memory(peak, file="model.py"):
+    shape, why = (peak // 8,), "saved for the backward"
+    row = Held("layers.*.mlp", file, 3, ("outer.py", 9), "exp", shape, "float32", peak // 2, why, 2)
+    return StepMemory(peak, peak // 2, (0, peak // 2, peak, 0), 2, (row,))
+
+
 def odd_report():
     steps = [step("x", 8, role="input"), step("exp", 64, "x", file=ODD_NAME)]
-    return report_of(steps, steps, declined=[Declined("band", ODD_NAME, 1, "a reason")])
+    memories = dict.fromkeys(("memory_before", "memory_after"), memory(64, ODD_NAME))
+    return report_of(steps, steps, declined=[Declined("band", ODD_NAME, 1, "a reason")], **memories)
 
 
 def words_in(svg):
@@ -53,21 +62,31 @@ def test_the_same_rewrite_in_every_layer_is_told_once():
     ]
 
 
-def test_bars_are_as_long_as_their_tensors_are_large():
-    x = step("x", 1000, role="input")
-    svg = draw_svg(report_of([x, step("outer", 8000, "x")], [x, step("fused", 2000, "x")]))
-    rows = [g for g in ElementTree.fromstring(svg).iter(f"{SVG}g") if g.find(f"{SVG}circle") is not None]
-    lengths = [
-        (row.findtext(f"{SVG}title").split()[0], float(row.find(f"{SVG}rect").get("width"))) for row in rows
+def test_the_report_leads_with_the_peak_and_what_holds_it():
+    assert str(Report(memory_before=memory(4096), memory_after=memory(1024))).splitlines()[1:9] == [
+        "  peak memory             4 KiB -> 1 KiB",
+        "  saved for the backward  2 KiB -> 512 B",
+        "  estimated for the forward and the backward, beyond weights and inputs",
+        "",
+        "Alive at the peak",
+        "     1 KiB  x2  exp  fp32[128]  saved for the backward",
+        "            layers.*.mlp  model.py:3  from outer.py:9",
+        "",
     ]
-    assert lengths == [("x", 50), ("outer", 400), ("x", 50), ("fused", 100)]
 
 
-def test_the_picture_of_a_large_model_fits_a_page_and_says_what_it_left_out():
-    steps = [step(f"op{line}", 4 * line, line=line) for line in range(1, 2001)]
-    svg = draw_svg(report_of(steps, steps))
-    assert int(ElementTree.fromstring(svg).get("viewBox").split()[-1]) < 1200
-    assert "op2000" in words_in(svg) and "and 1988 more tensors" in words_in(svg)
+def test_the_picture_has_both_peaks_on_one_scale_with_their_tensors_labelled():
+    svg = draw_svg(Report(memory_before=memory(4096), memory_after=memory(1024)))
+    stacks = [x for x in ElementTree.fromstring(svg).iter(f"{SVG}rect") if x.get("x")]
+    assert [float(x.get("height")) for x in stacks] == [220, 55]
+    assert words_in(svg).count("layers.*.mlp model.py:3") == 4  # as a label and as its tooltip
+
+
+def test_the_picture_of_a_large_model_stays_small_and_says_what_it_left_out():
+    rows = tuple(replace(memory(8).at_peak[0], line=line) for line in range(2000))
+    large = replace(memory(16000), live_bytes=(*range(16001),), at_peak=rows)
+    svg = draw_svg(Report(memory_before=large, memory_after=large))
+    assert len(svg) < 30_000 and "in 3988 more tensors" in words_in(svg)
 
 
 def test_odd_names_stay_text_in_a_terminal():

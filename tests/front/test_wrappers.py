@@ -74,7 +74,7 @@ def test_every_way_to_delegate_is_optimised_and_the_original_stays_as_it_was(mon
     model, inputs, runs = Wrapper(), outer_inputs(), []
     fast, attributes, expected = optimize(model), set(vars(model.net)), model.net(*inputs)
     monkeypatch.setattr(
-        "fxfuse.internals.compiler.run_as_it_is", lambda gm: lambda *xs: (runs.append(name), gm(*xs))[1]
+        "fxfuse.step.prepare.run_as_it_is", lambda gm: lambda *xs: (runs.append(name), gm(*xs))[1]
     )
     for name, finish in CALLS.items():
         for each in (fast, model):

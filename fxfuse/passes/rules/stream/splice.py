@@ -17,6 +17,7 @@ from fxfuse.ir.values import Op, Value
 from fxfuse.kernels.stream.returned import with_gradient
 from fxfuse.passes.edit.dropout import drawn
 from fxfuse.passes.edit.emitter import Emitter
+from fxfuse.passes.edit.prices import set_price
 from fxfuse.passes.edit.tracer import Tracer
 from fxfuse.passes.edit.views import called_again, taken_again
 from fxfuse.passes.edit.writer import Writer, multiplied
@@ -69,7 +70,9 @@ class Splicer:
             steps.drawn |= {op: tracer.bind(*numbers) for op, numbers in draws.items()}
             inputs = [given(emit) for given in writer.inputs.values()]
             sizes = list(map(emit.size, writer.sizes))
-            made = iter(torch.ops.fxfuse.stream(inputs, sizes, text, trained if is_early else []))
+            outputs = torch.ops.fxfuse.stream(inputs, sizes, text, trained if is_early else [])
+            set_price(tracer.node_of(outputs[0]).all_input_nodes, stream.blocking.cost)
+            made = iter(outputs)
             parts = [list(itertools.islice(made, len(result.dtypes))) for result in program.results]
             for ending, version, tensor in _finished(emit, endings, parts):
                 if is_apart := version in body.returned_apart:
