@@ -177,6 +177,13 @@ def nested_with_one_total(x, w):
     return total
 
 
+def nested_within_checkpoints(x, w):
+    def inner(rows):
+        return sum(turn(rows, columns) for columns in w.split(2, 1))
+
+    return torch.cat([checkpoint(inner, rows, use_reentrant=False) for rows in x.split(4)])
+
+
 def nested_writes(x, w):
     out = x.new_empty(ROWS, HIDDEN)
     for i in STARTS:
@@ -189,7 +196,7 @@ def nested_writes(x, w):
     slices, narrowed_columns, split_of_two, unbound, indexed, appended, assigned, added_to_slices,
     hidden_units, summed_loss, subtracted, mean_of_stack, scattered, several_results, running_maximum,
     causal_masks, checkpointed, checkpointed_with_slices_inside, nested_joins, nested_with_one_total,
-    nested_writes,
+    nested_within_checkpoints, nested_writes,
 )  # fmt: skip
 def test_a_loop_becomes_one_stream(function):
     rolled(function)
@@ -315,16 +322,22 @@ def test_a_second_derivative_keeps_the_turns():
     assert rewritten.kinds == ["stream"]
 
 
-def test_other_sizes_may_vary():
-    def by_columns(x, w):
-        return torch.cat([turn(x, columns).flatten() for columns in w[:, :6].split(2, 1)])
+def by_columns(x, w):
+    return torch.cat([turn(x, columns).flatten() for columns in w.split(4, 1)])
 
+
+def by_quarters(x, w):
+    return torch.cat([turn(rows, w) for rows in x.chunk(4)])
+
+
+@cases(by_columns, by_quarters)
+def test_one_graph_serves_other_sizes(function):
     x, w = operands()
     torch._dynamo.mark_dynamic(x, 0)
-    rewritten = Rewritten(by_columns, **ALONE)
-    for rows in (x, torch.randn(7, WIDTH)):
-        assert_close(rewritten(rows, w), by_columns(rows, w))
-    assert rewritten.kinds == ["stream"]
+    rewritten = Rewritten(function, **ALONE)
+    for rows in (x, torch.randn(23, WIDTH)):
+        assert_close(rewritten(rows, w), function(rows, w))
+    assert rewritten.kinds == ["stream"] and len(rewritten.graphs) == 1
 
 
 @pytest.mark.parametrize(("rows", "kinds"), [(64, []), (2**13, ["stream"])])

@@ -49,22 +49,19 @@ class TurnSteps(Calls):
 
     def _read(self, column: Column, given: Input) -> Ref:
         version, tiling, shape = given.version, given.tiling, given.version.value.shape
-        if tiling and tiling.length == shape[tiling.first.dim]:
-            span = None
-        else:
-            span = tiling and (tiling.first.dim, tiling.first.start, tiling.length)
+        key = version, tiling and (tiling.first.dim, tiling.first.start, tiling.length)
 
         def tensor(emit: Emitter) -> Tensor:
             whole = emit.tensor(version.value, version.time)
             whole = whole.detach() if version.is_view and version.op and not version.op.mode.grad else whole
-            return whole.narrow(*span) if span else whole
+            return tiling.within(emit, whole) if tiling else whole
 
-        self.versions[version, span] = version
+        self.versions[key] = version
         if tiling is None:
-            return self.writer.read((version, span), tensor, shape, WHOLE)
+            return self.writer.read(key, tensor, shape, WHOLE)
         dim = tiling.first.dim
         window = frozenset([self.axis.cut(dim, tiling.first.length, tiling.last.length)])
-        block = self.writer.read((version, span), tensor, replaced(shape, dim, tiling.length), window)
+        block = self.writer.read(key, tensor, replaced(shape, dim, tiling.length), window)
         if tiling.first.drops_dim:
             return self.writer.step("reshape", x=block, shape=self.shape_of(column))
         return block

@@ -232,8 +232,7 @@ class Written(Gather):
         while held.node is None and held.op:  # a view that only an assignment takes
             held = held.op.first
         tensor = taken_again(emit, target, {held: emit.itself(held)})
-        if tiling and tiling.length != target.shape[tiling.first.dim]:
-            tensor = tensor.narrow(tiling.first.dim, tiling.first.start, tiling.length)
+        tensor = tiling.within(emit, tensor) if tiling else tensor
         getattr(tensor, f"{self.op.name}_")(tracer.bind(*made))
         for entry in self.entries:
             assert entry.link.op is not None

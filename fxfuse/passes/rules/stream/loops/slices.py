@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from fxfuse.internals.symbols import size_of
 from fxfuse.ir.cuts import Cut
 from fxfuse.ir.program import Count
 from fxfuse.ir.sizes import Size, quotient, tidy
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Value
+from fxfuse.passes.edit.emitter import Emitter
 from fxfuse.passes.edit.writer import Writer, multiplied
 from fxfuse.passes.lift.reader import whole
 from fxfuse.passes.lift.request import LIFTERS, Request
@@ -52,7 +55,9 @@ def slice_of(value: Value, facts: Facts) -> Slice | None:
     element, dim, drops_dim = LIFTERS[op.name](request), request.dim(), value.ndim < op.first.ndim
     if not isinstance(element, Element):
         return None
-    return Slice(dim, element.index[dim].constant, 1 if drops_dim else value.shape[dim], drops_dim)
+    found = Slice(dim, tidy(element.index[dim].constant), 1 if drops_dim else value.shape[dim], drops_dim)
+    facts.example(found.start + found.length)  # raises for bounds that depend on data
+    return found
 
 
 def is_whole_view(value: Value) -> bool:
@@ -69,16 +74,25 @@ class Tiling(NamedTuple):
 
     @staticmethod
     def of(slices: Sequence[Slice | None]) -> Tiling:
-        known = [x for x in slices if x and isinstance(x.start, int) and isinstance(x.length, int)]
-        require_alike([True, *(x in known[turn : turn + 1] for turn, x in enumerate(slices[1:], 1))])
-        first = known[0]
-        require_alike([(x.dim, x.drops_dim, x.start - turn * first.length) for turn, x in enumerate(known)])
+        require_alike([True, *map(bool, slices[1:])])
+        if (first := slices[0]) is None:
+            raise Differ(0)
+        known = list(filter(None, slices))
+        starts = [tidy(x.start - turn * first.length) for turn, x in enumerate(known)]
+        require_alike([(x.dim, x.drops_dim, start) for x, start in zip(known, starts)])
         require_alike([x.length for x in known], but_last=True)
         return Tiling(first, known[-1])
 
     @property
-    def length(self) -> int:
-        return self.last.start + self.last.length - self.first.start
+    def length(self) -> Size:
+        return tidy(self.last.start + self.last.length - self.first.start)
+
+    def within(self, emit: Emitter, tensor: Tensor) -> Tensor:
+        """The part that the slices cover."""
+        dim = self.first.dim
+        if size_of(tensor.shape[dim]) == self.length:
+            return tensor
+        return tensor.narrow(dim, emit.size(self.first.start), emit.size(self.length))
 
 
 @dataclass(frozen=True)
@@ -90,8 +104,10 @@ class TurnAxis:
     last_step: int
 
     @staticmethod
-    def of(turns: int, length: int, last_length: int) -> TurnAxis:
-        if last_length > length:
+    def of(turns: int, length: Size, last_length: Size) -> TurnAxis:
+        if length == last_length:
+            return TurnAxis(turns, 1, 1)
+        if not (isinstance(length, int) and isinstance(last_length, int) and last_length < length):
             raise Differ(turns - 1)
         unit = math.gcd(length, last_length)
         return TurnAxis(turns, length // unit, last_length // unit)

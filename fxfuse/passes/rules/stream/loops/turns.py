@@ -165,9 +165,9 @@ class Turns:
         lengths = [(x.tiling.first.length, x.tiling.last.length) for x in self.inputs.values() if x.tiling]
         ranges = (x for x in self.made if x[0].op and x[0].op.name == "arange" and counting_argument(x[0]))
         lengths += [(*x[0].value.shape, *x[-1].value.shape) for x in ranges]
-        if not (known := [pair for pair in lengths if all(isinstance(x, int) for x in pair)]):
+        if not lengths:
             raise Differ(0)
-        return TurnAxis.of(turns, *next((x for x in known if x[0] != x[1]), known[0]))
+        return TurnAxis.of(turns, *next((x for x in lengths if x[0] != x[1]), lengths[0]))
 
 
 def counting_argument(version: Version) -> str | None:
