@@ -38,4 +38,8 @@ def drawn(editor: Editor, emit: Emitter, shape: Sequence[Size], p: float, device
         return torch.empty([emit.size(size) for size in shape], dtype=torch.bool, device=device).bernoulli_(
             1 - p
         )
-    return torch.randint(2**31 - 1, (2,), device=device)
+    return drawn_seeds(device)
+
+
+def drawn_seeds(device: torch.device, *batch: int) -> Tensor:
+    return torch.randint(2**31 - 1, (*batch, 2), device=device)

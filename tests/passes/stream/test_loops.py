@@ -349,3 +349,12 @@ def test_only_a_loop_that_makes_much_is_rolled(rows, kinds):
     rewrites = fxfuse.explain(nearest, inputs, target="cpu").rewrites
     assert [x.kind for x in rewrites] == kinds
     assert all(8 * x.bytes_after == x.bytes_before == 2**27 for x in rewrites)
+
+
+@pytest.mark.slow
+def test_inductor_compiles_one_turn():
+    def loss(x, w):
+        return sum(checkpoint(turn, rows, w, use_reentrant=False).square().sum() for rows in x.split(4))
+
+    (rewrite,) = rolled(loss, compiles=True).findings.rewrites
+    assert rewrite.notes == ("the gradients are made in the forward",)

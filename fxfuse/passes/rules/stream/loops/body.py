@@ -12,9 +12,9 @@ from fxfuse.internals.symbols import expression_of, size_of
 from fxfuse.ir.cuts import WHOLE, Cut
 from fxfuse.ir.program import Count, Ref
 from fxfuse.ir.values import Op, Value
-from fxfuse.passes.edit.dropout import drawn
+from fxfuse.passes.edit.dropout import drawn_seeds
 from fxfuse.passes.edit.emitter import Emitter
-from fxfuse.passes.edit.writer import Writer
+from fxfuse.passes.edit.writer import Writer, multiplied
 from fxfuse.passes.lift.request import replaced
 from fxfuse.passes.rules.stream.bodies import Piece
 from fxfuse.passes.rules.stream.calls import Calls
@@ -154,12 +154,17 @@ class TurnSteps(Calls):
         return self.writer.step("triangle", None, op.mode.grad, **given)
 
     def _dropout(self, piece: Piece, op: Op, x: Ref) -> Ref:
-        """The turn is one more position to hash, so each has a mask of its own."""
-        writer, p, shape = self.writer, self.writer.number(op["p"]), self.shape(piece)
-        editor = self.turns.unwrapped.graph.sweep.editor
-        seeds = writer.read(op, lambda emit: drawn(editor, emit, (), p, writer.device), [2], WHOLE)
-        turn = writer.step("reshape", x=self._block_edge(0), shape=[Count(1)])
-        positions = [turn, *map(self._counter, shape)]
+        """Each turn hashes seeds of its own with each element's position."""
+        writer, p, shape, length = (
+            self.writer,
+            self.writer.number(op["p"]),
+            self.shape(piece),
+            self.axis.length,
+        )
+        window = frozenset([Cut(0, 0, 1, length)])
+        seeds = writer.read(op, lambda _: drawn_seeds(writer.device, length), [length, 2], window)
+        seeds = writer.step("aten::select.int", None, False, self=seeds, dim=0, index=0)
+        positions = [self._counter(multiplied(*shape))]
         survivors = writer.step("survivors", None, False, seeds=seeds, positions=positions, p=p)
         survivors = writer.step("reshape", None, False, x=survivors, shape=shape)
         return writer.step("dropout", None, op.mode.grad, x=x, survivors=survivors, p=p)
