@@ -22,6 +22,7 @@ from torch._dynamo.bytecode_transformation import (
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.utils import ExactWeakKeyDictionary
 
 _calling_the_rest = InstructionTranslatorBase.create_call_resume_at
 # Before torch 2.13, the tensors that were alive at a frame's latest break stay until its next one is over.
@@ -55,8 +56,19 @@ class _Boxed(resume_execution.ResumeFunctionMetadata):
     boxed_call = property(lambda _: True, lambda *_: None)
 
 
+def _own_rests() -> Any:
+    """Apart from those of `torch.compile`, but within Dynamo's cache, which a reset clears."""
+    cache = resume_execution.ContinueExecutionCache.cache
+    if resume.__code__ not in cache:
+        cache[resume.__code__] = ExactWeakKeyDictionary()
+    return cache[resume.__code__]
+
+
 def _handing_over_the_rest(frame: Any, *args: Any, **kwargs: Any) -> list[Instruction]:
-    with mock.patch.object(resume_execution, "ResumeFunctionMetadata", _Boxed):
+    with (
+        mock.patch.object(resume_execution, "ResumeFunctionMetadata", _Boxed),
+        mock.patch.object(resume_execution.ContinueExecutionCache, "cache", _own_rests()),
+    ):
         instructions = _calling_the_rest(frame, *args, **kwargs)
     ending = [x.opname for x in create_call_function_ex(False, True)] + ["RETURN_VALUE"]
     if [x.opname for x in instructions[-len(ending) :]] != ending:

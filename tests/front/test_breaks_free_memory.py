@@ -44,6 +44,7 @@ def watched_model():
 def test_tensors_of_earlier_breaks_are_freed(compiled):
     torch.compiler.reset()
     x, (eager, _), (model, alive) = torch.randn(5), watched_model(), watched_model()
+    torch.compile(eager, backend="eager")(x)  # what it leaves in Dynamo's caches must not matter
     torch.testing.assert_close(compiled(model)(x), eager(x))
     assert len(alive) == 4 and max(alive) == (0 if CAN_FREE_ARGUMENTS else 1)
 
