@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -27,6 +27,7 @@ def flex_attention(
     lists: Sequence[Tensor],
     tile: int,
     with_log_sum: bool,
+    kernel_options: Mapping[str, int],
 ) -> tuple[Tensor, Tensor]:
     """The result and each row's log-sum-exp. `score_mod` takes the buffers after its usual arguments.
 
@@ -44,7 +45,7 @@ def flex_attention(
     for name, each in zip(("kv_num_blocks", "kv_indices", "q_num_blocks", "q_indices"), lists, strict=True):
         given |= {name: torch.zeros_like(each), f"full_{name}": each}
     mask = BlockMask(**given)
-    options = dict(_apply_kernel_options(q, k, v, with_log_sum, None))
+    options = dict(_apply_kernel_options(q, k, v, with_log_sum, None), **kernel_options)
     if not _TAKES_EXPRESSIONS:
         buffers = [_with_plain_sizes(x) if x.requires_grad else x for x in buffers]
     # The backward needs the sizes of each gradient, and takes only those that are passed as Dynamo would.

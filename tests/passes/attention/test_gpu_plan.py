@@ -9,10 +9,12 @@ import torch
 
 from fxfuse.kernels.stream.attention import fused
 from fxfuse.kernels.stream.attention.design import BLOCKS, FLEX, SDPA
+from fxfuse.measure.step import with_gradients
 from fxfuse.passes.rules.attention.general import finish
 from tests.passes.attention.cuda_lowering import lowering_for_cuda
-from tests.passes.attention.helpers import attended, gaps, operands
+from tests.passes.attention.helpers import ALONE, attended, gaps, operands
 from tests.passes.attention.spellings import CASES
+from tests.passes.harness import Rewritten
 
 LENGTH, DEPTH = 390, 16
 KERNELS = dict.fromkeys(CASES, FLEX) | dict.fromkeys(["plain", "padded"], SDPA)
@@ -55,6 +57,19 @@ def test_flex_attention_gets_only_the_tiles_in_reach(name):
     with flex_on_a_cpu() as tables:
         planned(name)
     assert not tables[0].triu(1).any() and tables[0].diagonal(0, -2, -1)[..., :3].all()
+
+
+@pytest.mark.parametrize(
+    ("name", "stages"), [("pair_bias", 2), ("buckets", 2), ("table_by_given_index", 1), ("sinks", None)]
+)
+def test_flex_attention_leaves_shared_memory_for_what_each_pair_reads(name, stages):
+    """With Inductor's three stages, an fp32 pair bias needs 242 KiB of an H100's 227."""
+    function, extras = CASES[name]
+    inputs = *operands(LENGTH, LENGTH, 64), *extras(LENGTH, 64)
+    stop = mock.patch.object(fused, "flex_attention", side_effect=InterruptedError)
+    with flex_on_a_cpu(), stop as flex, torch.autocast("cpu"), pytest.raises(InterruptedError):
+        Rewritten(function, target="sm_90", **ALONE)(*with_gradients(inputs))
+    assert flex.call_args.args[-1].get("fwd_num_stages") == stages
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fxfuse.kernels.attention.design import AttentionSizes, flash_cost
-from fxfuse.planner.blocks import block_bytes, step_bytes
+from fxfuse.planner.blocks import block_bytes, power_of_two, step_bytes
 from fxfuse.planner.cost import Cost
 from fxfuse.planner.machine import Machine
 
@@ -17,6 +17,7 @@ HELD_PER_SCORE = 4 * 4  # bytes: the weights, their gradient and two more
 _LEAST_ONEDNN_REACH = 640
 _LEAST_TILE, _MOST_TILES, _FORCED_TILES = 32, 256, 5
 _FLEX_SLOWDOWN = 1.3  # beside a flash kernel
+_FLEX_STAGES, _ROOMY_SHARED_BYTES, _SPARE_SHARED_BYTES = 3, 200 * 1024, 8 * 1024
 _BLOCKS_SLOWDOWN = {True: 1.1, False: 2.0}  # the same, by whether Inductor compiles the blocks
 _WITH_SECOND_FORWARD = 1.3
 _SEARCH_SECONDS, _BLOCK_SECONDS = 2e-3, 150e-6  # in Python, to find the tiles and to run each block
@@ -45,6 +46,23 @@ def tile_for(queries: int, keys: int, is_forced: bool) -> int:
     """The side of the tiles that are skipped or not. It grows with the length, so that they stay few."""
     tile = max(_LEAST_TILE, 2 ** math.ceil(math.log2(max(queries, keys) / _MOST_TILES)))
     return min(tile, max(min(queries, keys) // _FORCED_TILES, 2)) if is_forced else tile
+
+
+def flex_stages(pair_bytes: int, depth: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    """FlexAttention's options for the passes in which it must fetch fewer tiles ahead than it would.
+
+    Inductor sizes its tiles for q, k and v alone, but `score_mod` reads `pair_bytes` more for each score.
+    """
+    is_roomy = depth <= 64 and shared_bytes >= _ROOMY_SHARED_BYTES
+    forward_step = 32 if itemsize > 2 else FLEX_TILE if is_roomy else 64
+    options = {}
+    for name, held, step in (("fwd", 1, forward_step), ("bwd", 2, 64)) if pair_bytes else ():
+        row = power_of_two(depth) * itemsize
+        room = shared_bytes - _SPARE_SHARED_BYTES - held * FLEX_TILE * row
+        stages = room // (step * (2 * row + FLEX_TILE * pair_bytes))
+        if stages < _FLEX_STAGES:
+            options[f"{name}_num_stages"] = max(stages, 1)
+    return options
 
 
 def rewritten_cost(

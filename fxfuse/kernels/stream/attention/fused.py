@@ -16,8 +16,9 @@ from fxfuse.internals.autograd import without_autocast
 from fxfuse.internals.flex import flex_attention
 from fxfuse.internals.symbols import size_of
 from fxfuse.ir.program import Program, Ref, Step
+from fxfuse.kernels.launch import gpu_of
 from fxfuse.kernels.stream.attention.choice import plain_logits
-from fxfuse.kernels.stream.attention.design import SDPA
+from fxfuse.kernels.stream.attention.design import SDPA, flex_stages
 from fxfuse.kernels.stream.attention.pairs import Pairs
 from fxfuse.kernels.stream.attention.steps import shared_dims
 from fxfuse.kernels.stream.attention.tiles import needed_tiles, tile_lists
@@ -143,7 +144,16 @@ def _by_flex(pairs: Pairs, heads: _Heads) -> Tensor:
     needs_log_sum = attention.sink is not None or not attention.is_safe
     q, k, v = heads.operands
     lists = tile_lists(tiles)
-    out, log_sum = flex_attention(q, k, v, score_mod, buffers, tiles, lists, attention.tile, needs_log_sum)
+    pair_bytes = sum(
+        x.element_size()
+        for ref, x in zip(leaves, tensors)
+        if ref in tables or pairs.skew_of(ref) or (x.ndim > 1 and 1 not in map(size_of, x.shape[-2:]))
+    )
+    depth = max(int(q.shape[3]), int(v.shape[3]))
+    options = flex_stages(pair_bytes, depth, q.element_size(), gpu_of(q.device).shared_bytes)
+    out, log_sum = flex_attention(
+        q, k, v, score_mod, buffers, tiles, lists, attention.tile, needs_log_sum, options
+    )
     out = heads.unflat(out)
     if not needs_log_sum:
         return out
