@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from fxfuse.internals.lowering import Lowered
+from fxfuse.internals.tracing import RestartAnalysis
 from fxfuse.ir.findings import Findings
 from fxfuse.ir.memory import StepMemory
 from fxfuse.passes.pipeline import contained
@@ -34,23 +35,18 @@ class Estimates:
         self.before, self.after = Ledger(given), Ledger(given)
         self._is_whole = is_wanted
 
-    def traced(self, gm: GraphModule, compiler: Compiler) -> Lowered | None:
-        try:
-            return compiler.traced(gm) if self._is_whole else None
-        except Exception as error:  # torch cannot trace every graph that the rules can read
-            logging.getLogger("fxfuse").warning("There is no estimate of the memory: %r", error)
-            return None
-
     def footprints(
-        self, as_written: Lowered | None, gm: GraphModule, prepared: Prepared, findings: Findings
+        self, as_written: GraphModule, gm: GraphModule, prepared: Prepared, findings: Findings
     ) -> Footprints | None:
-        """Of a graph that the rules have been through. Without them, the call has no estimate."""
-        goal, plan = prepared.compiler.goal(findings), prepared.plan
-        with contained("step"):
-            graphs = self.traced(gm, prepared.compiler) if findings.rewrites and not plan else as_written
-            if as_written and graphs:
-                after = footprint_of((plan or plan_for(graphs, goal)).chosen)
-                return Footprints(footprint_of(unplanned(as_written, goal.machine(as_written))), after)
+        """`gm` has been through the rules. Without its footprints, the call has no estimate."""
+        compiler, plan = prepared.compiler, prepared.plan
+        old = _traced(as_written, compiler, Findings()) if self._is_whole else None
+        new = _traced(gm, compiler, findings) if old and findings.rewrites and not plan else old
+        if old and new:
+            with contained("step"):
+                goal = compiler.goal(findings)
+                after = footprint_of((plan or plan_for(new, goal)).chosen)
+                return Footprints(footprint_of(unplanned(old, goal.machine(old))), after)
         self._is_whole = False
         return None
 
@@ -63,3 +59,13 @@ class Estimates:
     def memories(self) -> tuple[StepMemory | None, StepMemory | None]:
         is_known = self._is_whole and self.after.graphs
         return (self.before.memory(), self.after.memory()) if is_known else (None, None)
+
+
+def _traced(gm: GraphModule, compiler: Compiler, findings: Findings) -> Lowered | None:
+    try:
+        return compiler.traced(gm, findings)
+    except RestartAnalysis:
+        raise
+    except Exception as error:  # torch cannot trace every graph that the rules can read
+        logging.getLogger("fxfuse").warning("There is no estimate of the memory: %r", error)
+        return None

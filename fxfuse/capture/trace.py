@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import itertools
 import math
@@ -31,6 +32,7 @@ from fxfuse.internals.fakes import (
     tree_leaves,
     tree_map_only,
 )
+from fxfuse.internals.lowering import copy_for_backend
 from fxfuse.internals.observers import NEEDS_VALUES, Stack, observing
 from fxfuse.ir.findings import Findings
 from fxfuse.options import CompileOptions, Options
@@ -144,13 +146,18 @@ class _Tracer:
     def backend(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         config = inductor_mode_config(self.for_torch.mode) | dict(self.for_torch.options)
         compiler = Compiler(example_inputs, self.options, config)
-        as_written = self.estimates.traced(gm, compiler)
+        as_written = copy_for_backend(gm)
         with unwrapped_by_dynamo(MemoryBudgetError):
             prepared = prepare(gm, compiler, lambda: self.estimates.after)
-            findings = self.rewrite_and_record(gm, example_inputs, prepared.compiler.options)
+            pair, findings = self.rewritten(gm, example_inputs, prepared.compiler.options)
+        fixed_sizes = len(self.report.fixed_sizes)
         footprints = self.estimates.footprints(as_written, gm, prepared, findings)
-        steps = self.report.graphs[-1].after.steps
-        largest = max((step.bytes for step in steps if step.role != "input"), default=0)
+        del self.report.fixed_sizes[fixed_sizes:]  # torch's tracing fixed those, and not the model
+        # Only now, since that tracing can make Dynamo start the graph again.
+        self.report.rewrites += findings.rewrites
+        self.report.declined += findings.declined
+        self.report.graphs.append(pair)
+        largest = max((step.bytes for step in pair.after.steps if step.role != "input"), default=0)
 
         def run_graph(*inputs: Any) -> Any:
             if inputs and not self.report.graph_breaks:  # a graph that reads nothing may build a model
@@ -167,25 +174,19 @@ class _Tracer:
         limit = self.options.memory_limit if prepared.is_one_of_many else None
         return self.estimates.following(run_graph, footprints, limit) if footprints else run_graph
 
-    def rewrite_and_record(
-        self, gm: GraphModule, example_inputs: Sequence[Any], options: Options
-    ) -> Findings:
+    def rewritten(
+        self, gm: GraphModule, inputs: Sequence[Any], options: Options
+    ) -> tuple[GraphPair, Findings]:
+        """As `last_pass` leaves them, if there is one."""
         listing = partial(list_graph, gm, () if self.report.graph_breaks else self.parameters, self.lifted)
-        before = listing()
-
-        def record(findings: Findings) -> None:
-            self.report.rewrites += findings.rewrites
-            self.report.declined += findings.declined
-            self.report.graphs.append(GraphPair(before, listing()))
+        before, shown = listing(), []
 
         def after_pass(name: str, so_far: Findings) -> None:
             if name == self.last_pass:
-                record(so_far)
+                shown.append((GraphPair(before, listing()), copy.deepcopy(so_far)))
 
-        findings = run_passes(gm, example_inputs, options, after_pass)
-        if not self.last_pass:
-            record(findings)
-        return findings
+        findings = run_passes(gm, inputs, options, after_pass)
+        return shown[0] if shown else (GraphPair(before, listing()), findings)
 
 
 def _positional_names(model: Callable[..., Any]) -> list[str]:

@@ -23,7 +23,7 @@ from torch.fx import GraphModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
-from fxfuse.internals.lowering import Replan, by_inductor
+from fxfuse.internals.lowering import Edits, by_inductor
 from fxfuse.internals.tracing import wider_capture
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -32,6 +32,7 @@ AroundFrame = Callable[[types.CodeType], AbstractContextManager[Any]]  # entered
 # For a subclass's namespace. What Module.compile stores on the instance would be called instead of forward.
 IGNORING_MODULE_COMPILE = {"_compiled_call_impl": property(lambda _: None, lambda *_: None)}
 
+_NO_EDITS = Edits()
 _serial_numbers = itertools.count()
 _ddp_bucket_bytes: ContextVar[int | None] = ContextVar("ddp_bucket_bytes", default=None)
 _CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).parameters
@@ -126,7 +127,7 @@ def compile_with_inductor(
     example_inputs: Sequence[Any],
     config: Mapping[str, Any],
     cache_key: str,
-    replan: Replan = lambda _: None,
+    edits: Edits = _NO_EDITS,
     is_planned_whole: bool = False,
 ) -> Callable[..., Any]:
     """Under DDP the graph is cut here, after the rewrites, so that communication still overlaps."""
@@ -135,7 +136,7 @@ def compile_with_inductor(
 
     keys = {**defaults.unsafe_marked_cacheable_functions, "fxfuse": cache_key}
     options = {"unsafe_marked_cacheable_functions": keys, **config}
-    compiler: Any = functools.partial(by_inductor, config=options, replan=replan, key=cache_key)
+    compiler: Any = functools.partial(by_inductor, config=options, edits=edits, key=cache_key)
     if (bucket_bytes := _ddp_bucket_bytes.get()) and not is_planned_whole:
         compiler = DDPOptimizer(bucket_bytes, compiler).compile_fn
     with as_eager_computes():

@@ -8,7 +8,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.autograd import Function
 from torch.fx import GraphModule, Node
+
+# Otherwise autograd holds the gradients of the results until the whole backward has run.
+FREES_TANGENTS = hasattr(Function, "boxed_grads_call")
 
 
 class Lowered(NamedTuple):
@@ -18,9 +22,14 @@ class Lowered(NamedTuple):
     backward: GraphModule | None
     results: int
     weights: Collection[int] = ()  # which of the forward's inputs are parameters
+    copies_images: bool = False  # Inductor copies a convolution's inputs to put their channels last
 
 
-Replan = Callable[[Lowered], None]  # it may edit the graphs
+class Edits(NamedTuple):
+    """Each may change what it is given."""
+
+    whole: Callable[[GraphModule], None] = lambda _: None  # both passes in one graph, before they are parted
+    parted: Callable[[Lowered], None] = lambda _: None
 
 
 class _Traced(BaseException):
@@ -31,47 +40,50 @@ def by_inductor(
     gm: GraphModule,
     inputs: Sequence[Any],
     config: Mapping[str, Any],
-    replan: Replan,
+    edits: Edits,
     key: str,
     compile_graph: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
-    """`key` tells the cache what `replan` would do."""
+    """`key` tells the cache what the edits would do."""
     from torch._inductor import compile_fx
     from torch._inductor import config as defaults
 
     from fxfuse.internals.scheduler import Partitioner, config_for
 
+    copies_images, parted = config.get("layout_optimization", defaults.layout_optimization), edits.parted
+    edits = edits._replace(parted=lambda graphs: parted(graphs._replace(copies_images=copies_images)))
+
     def compile_one(graph: GraphModule, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("is_inference"):
-            replan(_without_backward(graph))
+            _edit_inference(graph, edits)
         with defaults.patch(config_for(graph)):
             return (compile_graph or compile_fx.compile_fx_inner)(graph, *args, **kwargs)
 
     theirs = config.get("custom_partitioner_fn") or defaults.custom_partitioner_fn
-    partitioner = Partitioner(_then(theirs or _min_cut, replan, inputs), (key, theirs and theirs.uuid()))
+    partitioner = Partitioner(_then(theirs or _min_cut, edits, inputs), (key, theirs and theirs.uuid()))
     patches = {**config, "custom_partitioner_fn": partitioner}
     compiled: Any = compile_fx.compile_fx(gm, list(inputs), compile_one, patches)
     return compiled
 
 
-def by_aten(gm: GraphModule, inputs: Sequence[Any], replan: Replan) -> Callable[..., Any]:
-    """Runs each call as it is, and saves what eager would unless `replan` changes that."""
+def by_aten(gm: GraphModule, inputs: Sequence[Any], edits: Edits) -> Callable[..., Any]:
+    """Runs each call as it is, and saves what eager would unless the edits change that."""
     from torch._dynamo.backends.debugging import boxed_nop
     from torch._functorch.aot_autograd import aot_module_simplified
     from torch._functorch.partitioners import default_partition
 
     def for_inference(graph: GraphModule, examples: Any) -> Any:
-        replan(_without_backward(graph))
+        _edit_inference(graph, edits)
         return boxed_nop(graph, examples)
 
     compilers: dict[str, Any] = {"fw_compiler": boxed_nop, "inference_compiler": for_inference}
-    partition = _then(default_partition, replan, inputs)
+    partition = _then(default_partition, edits, inputs)
     return aot_module_simplified(
         gm, list(inputs), partition_fn=partition, keep_inference_input_mutations=True, **compilers
     )
 
 
-def traced(gm: GraphModule, inputs: Sequence[Any], config: Mapping[str, Any] | None) -> Lowered:
+def traced(gm: GraphModule, inputs: Sequence[Any], config: Mapping[str, Any] | None, edits: Edits) -> Lowered:
     """What Inductor would be given under `config`, or without one what eager runs. Nothing is compiled."""
     from torch._functorch import config as autograd_config
 
@@ -86,9 +98,9 @@ def traced(gm: GraphModule, inputs: Sequence[Any], config: Mapping[str, Any] | N
 
     with suppress(_Traced), autograd_config.patch(enable_autograd_cache=False):
         if config is None:
-            by_aten(gm, inputs, keep_and_stop)
+            by_aten(gm, inputs, edits._replace(parted=keep_and_stop))
         else:
-            by_inductor(gm, inputs, config, found.append, "", stop)
+            by_inductor(gm, inputs, config, edits._replace(parted=found.append), "", stop)
     return found[-1]
 
 
@@ -106,8 +118,9 @@ def copy_for_backend(gm: GraphModule) -> GraphModule:
     return copied
 
 
-def _without_backward(graph: GraphModule) -> Lowered:
-    return Lowered(graph, None, len(outputs_of(graph)))
+def _edit_inference(graph: GraphModule, edits: Edits) -> None:
+    edits.whole(graph)
+    edits.parted(Lowered(graph, None, len(outputs_of(graph))))
 
 
 def _min_cut(*args: Any, **kwargs: Any) -> Any:
@@ -116,13 +129,14 @@ def _min_cut(*args: Any, **kwargs: Any) -> Any:
     return min_cut_rematerialization_partition(*args, **kwargs)
 
 
-def _then(partition: Callable[..., Any], replan: Replan, inputs: Sequence[Any]) -> Callable[..., Any]:
-    def partitioned(*args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
-        forward, backward = partition(*args, **kwargs)
+def _then(partition: Callable[..., Any], edits: Edits, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def partitioned(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+        edits.whole(joint)
+        forward, backward = partition(joint, *args, **kwargs)
         # AOTAutograd merges inputs that share memory, and takes tensor subclasses apart.
         are_alike = len(forward.graph.find_nodes(op="placeholder")) == len(inputs)
         weights = {n for n, x in enumerate(inputs) if are_alike and isinstance(x, nn.Parameter)}
-        replan(Lowered(forward, backward, kwargs["num_fwd_outputs"], weights))
+        edits.parted(Lowered(forward, backward, kwargs["num_fwd_outputs"], weights))
         return forward, backward
 
     return partitioned

@@ -41,6 +41,13 @@ class Findings:
     rewrites: list[Rewrite] = field(default_factory=list)
     declined: list[Declined] = field(default_factory=list)
     seconds_won: float = 0.0  # by all rewrites, as estimated
+    saved_bytes_won: int = 0
+
+    def add(self, other: Findings) -> None:
+        self.rewrites += other.rewrites
+        self.declined += other.declined
+        self.seconds_won += other.seconds_won
+        self.saved_bytes_won += other.saved_bytes_won
 
 
 class Decline(Exception):

@@ -232,8 +232,8 @@ def _record(findings: Findings, kind: str, site: Site, proposal: Proposal | Appl
         module_of(node),
         caller_of(node),
     )
-    findings.rewrites.append(rewrite)
-    findings.seconds_won += before.seconds - after.seconds
+    won = before.seconds - after.seconds, before.saved_bytes - after.saved_bytes
+    findings.add(Findings([rewrite], [], *won))
 
 
 def _reasoning(site: Site, proposal: Proposal | Applied) -> Iterator[tuple[str, str]]:

@@ -117,10 +117,7 @@ def run_rules(
         if name in PASSES and PASSES[name].kind not in options.disable:
             for driver in drivers[::-1] if isinstance(PASSES[name], LoopPass) else drivers:
                 with contained(name):
-                    found = PASSES[name].run(driver, options.for_kind(PASSES[name].kind))
-                    findings.rewrites += found.rewrites
-                    findings.declined += found.declined
-                    findings.seconds_won += found.seconds_won
+                    findings.add(PASSES[name].run(driver, options.for_kind(PASSES[name].kind)))
             drivers[:] = [x for x in drivers if not x.is_gone]
         with contained(name):
             if name == "later_attention":

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 from torch.fx import Node
 
-from fxfuse.internals.lowering import original_op_of, outputs_of
+from fxfuse.internals.lowering import is_tangent, original_op_of, outputs_of
 from fxfuse.internals.tracing import size_hint
 from fxfuse.ir.memory import Held, gathered
 from fxfuse.passes.source import caller_of, module_of, source_of
@@ -66,7 +66,7 @@ def described(node: Node, size_bytes: int, why: str) -> Held:
     value, maker = value_of(node), node.all_input_nodes[0] if name_of(node) == "getitem" else node
     shape = tuple(map(size_hint, value.shape)) if isinstance(value, Tensor) else None
     dtype = str(value.dtype).removeprefix("torch.") if isinstance(value, Tensor) else None
-    op = "gradient" if node.op == "placeholder" else _op_of(maker)
+    op = "gradient" if is_tangent(node) else "input" if node.op == "placeholder" else _op_of(maker)
     return Held(module_of(maker), *source_of(maker), caller_of(maker), op, shape, dtype, size_bytes, why)
 
 
@@ -92,6 +92,9 @@ class _Account:
         nodes = (node for number, node in enumerate(given) if node and number in step.graphs.weights)
         values = {value for node in nodes for value in step.sources_of(node) if value.bytes}
         self.weight_gradients = [x for x in schedule.runs[-1].reads if x.value in values]
+        self._gradients = {x for x in step.stored.values() if is_tangent(x.node)}
+        for kernel in step.kernels[step.backward_starts :]:
+            self._gradients.update(() if self._gradients.isdisjoint(kernel.reads) else kernel.makes)
 
     def held_at(self, moment: int) -> Iterator[Held]:
         schedule = self._schedule
@@ -105,16 +108,17 @@ class _Account:
     def _why(self, buffer: Buffer, moment: int) -> str:
         maker, step = buffer.value.maker, self._schedule.step
         if maker is None:
-            return "a result's gradient, from the caller"
+            return "a result's gradient" if is_tangent(buffer.value.node) else "a copy with its channels last"
         if buffer in self.weight_gradients:
             return WEIGHT_GRADIENT
         if buffer.is_output:
             return RESULT if buffer.due < step.backward_starts else "an input's gradient"
         if buffer in self._saved:
             return SAVED
-        what = "a gradient, " if maker.number >= step.backward_starts else ""
+        is_again = buffer.due >= step.backward_starts or maker.number != buffer.due
+        what = "a gradient, " if buffer.value in self._gradients else "recomputed, " * is_again
         if buffer.first == moment:
-            return f"{what}being made{' again' * (maker.number != buffer.due)}"
+            return f"{what}being made"
         reader = next(run for run in buffer.uses if run.moment >= moment)
         op = _op_of(reader.kernel.root)
         return f"{what}being read by {op}" if reader.moment == moment else f"{what}read later by {op}"

@@ -18,6 +18,7 @@ from fxfuse.passes.pipeline import contained
 from fxfuse.passes.shape_prop import fake_of
 from fxfuse.step.emit import write_schedule
 from fxfuse.step.planning import Goal, is_worth_planning, plan_for
+from fxfuse.step.products import lay_out_batches
 
 
 @dataclass(frozen=True)
@@ -31,18 +32,17 @@ class Compiler:
     def goal(self, findings: Findings) -> Goal:
         options = self.options
         may_recompute = options.prefer == "memory" and "recompute" not in options.disable
-        return Goal(
-            options.target, options.lower == "inductor", findings.seconds_won if may_recompute else None
-        )
+        won = findings.seconds_won, findings.saved_bytes_won
+        return Goal(options.target, options.lower == "inductor", may_recompute, *won)
 
-    def traced(self, gm: GraphModule) -> lowering.Lowered:
+    def traced(self, gm: GraphModule, findings: Findings) -> lowering.Lowered:
         """It leaves the graph as it is."""
         found: list[lowering.Lowered] = []
 
         def trace(graph: GraphModule) -> Any:
-            is_eager = self.options.lower == "eager"
+            config = None if self.options.lower == "eager" else self._config
             with compiler.as_eager_computes():
-                found.append(lowering.traced(graph, self.inputs, None if is_eager else dict(self.config)))
+                found.append(lowering.traced(graph, self.inputs, config, self._edits(findings)))
 
         hide_untraceable_backwards(copied := lowering.copy_for_backend(gm), fake_of)
         compiled_but_for_returned(copied, trace)
@@ -54,18 +54,28 @@ class Compiler:
                 if is_worth_planning(graphs, goal) and (plan := plan_for(graphs, goal)).changes_the_graphs:
                     write_schedule(plan.chosen)
 
+        edits = self._edits(findings)._replace(parted=replan)
+
         def compile_graph(graph: GraphModule) -> Callable[..., Any]:
             if self.options.lower == "eager":
                 with compiler.as_eager_computes():
-                    return lowering.by_aten(graph, self.inputs, replan)
-            config = (compiler.config_around_our_ops(graph) if findings.rewrites else {}) | dict(self.config)
-            if goal.most_bytes is not None:  # it would copy tensors into a convolution's layout, unplanned
-                config = {"layout_optimization": False, **config}
+                    return lowering.by_aten(graph, self.inputs, edits)
+            config = (compiler.config_around_our_ops(graph) if findings.rewrites else {}) | self._config
             # The cache holds backward formulas that were traced from this source.
-            key = f"{source_digest()} {goal}"
+            key = f"{source_digest()} {goal} {bool(findings.rewrites)}"
             is_whole = goal.most_bytes is not None
-            return compiler.compile_with_inductor(graph, self.inputs, config, key, replan, is_whole)
+            return compiler.compile_with_inductor(graph, self.inputs, config, key, edits, is_whole)
 
         if findings.rewrites or goal.most_bytes is not None:
             hide_untraceable_backwards(gm, fake_of)
         return compiled_but_for_returned(gm, compile_graph)
+
+    def _edits(self, findings: Findings) -> lowering.Edits:
+        """A graph with no rewrite goes to the partitioner as it would under `torch.compile`."""
+        is_ours = bool(findings.rewrites) and self.options.lower == "inductor"
+        return lowering.Edits(whole=lay_out_batches) if is_ours else lowering.Edits()
+
+    @property
+    def _config(self) -> dict[str, Any]:
+        """Copies into a convolution's layout cannot all be foreseen, so a limit does without them."""
+        return ({"layout_optimization": False} if self.options.memory_limit else {}) | dict(self.config)

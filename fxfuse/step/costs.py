@@ -9,6 +9,7 @@ from typing import Any
 from torch.fx import Node, map_arg
 from torch.utils.flop_counter import flop_registry
 
+from fxfuse.internals.aten import arguments_of
 from fxfuse.internals.fakes import tensors_in
 from fxfuse.internals.tracing import size_hint
 from fxfuse.ir.program import Program
@@ -20,7 +21,8 @@ from fxfuse.step.calls import is_ours, name_of, value_of
 
 _FORWARD_SHARE = 0.25  # of the time of an op whose backward makes its blocks again
 _UNPRICED_PASSES = 4  # over its operands, for an op that no rule put there
-_BACKWARD_BLOCK, _ATTENTION_FORWARD = 1.5, 0.7  # the most that was measured, over the scratch in a price
+# The most that a stream was measured to hold in each pass, over its price, by whether it is an attention.
+_STREAM_SCRATCH = {False: (1, 1.5), True: (0.7, 1.3)}
 _LOOP_FLOPS = 4
 _MATMULS = ("mm", "addmm", "bmm", "baddbmm")
 # These CPU kernels work on a copy of their operands, and some of their result.
@@ -57,10 +59,9 @@ def _our_cost(node: Node, machine: Machine, moved: Cost, operand_bytes: int, tra
     # A price of none leaves out the few steps of scores that an attention's PyTorch path holds.
     steps = min(step_bytes(machine.on_gpu) * (4 if is_backward else 2), operand_bytes)
     scratch = price.scratch_bytes or steps
-    if name == "stream_backward":
-        scratch = int(scratch * _BACKWARD_BLOCK)
-    elif name == "stream" and Program.from_text(str(node.args[2])).attention:
-        scratch = int(scratch * _ATTENTION_FORWARD)
+    if name in ("stream", "stream_backward"):
+        is_attention = Program.from_text(arguments_of(node)["program"]).attention is not None
+        scratch = int(scratch * _STREAM_SCRATCH[is_attention][is_backward])
     return Cost(price.seconds * share, scratch_bytes=scratch)
 
 

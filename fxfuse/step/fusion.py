@@ -5,23 +5,24 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import Tensor
+from torch import SymInt, Tensor
 from torch.fx import Node, map_arg
 
 from fxfuse.internals.lowering import Lowered, is_saved_unchecked, is_tangent, outputs_of
 from fxfuse.internals.tracing import size_hint
 from fxfuse.planner.cost import Cost
 from fxfuse.planner.machine import Machine
-from fxfuse.step.calls import Kind, bytes_of, is_repeatable, is_write, kind_of, name_of, value_of
+from fxfuse.step.calls import Kind, bytes_of, is_ours, is_repeatable, is_write, kind_of, name_of, value_of
 from fxfuse.step.costs import fused_cost, library_cost
 from fxfuse.step.inlining import Cone, Inlining
+from fxfuse.step.products import goes_to_onednn
 
 _IN_PLACE_WORDS = ("scatter", "index_put", "auto_functionalized")
 
 
 @dataclass(eq=False)
 class Stored:
-    """A value that is in memory. An input takes no bytes, since it was there before the call."""
+    """A value that is in memory. An input was there before the call, so only a copy of it takes bytes."""
 
     node: Node
     bytes: int
@@ -85,6 +86,10 @@ class Step:
         """Inductor then computes it in the input's place."""
         return self.machine.fuses and any(name_of(x) == "copy_" and x.args[1] is node for x in node.users)
 
+    def uses_onednn(self, node: Node) -> bool:
+        trains_on_cpu = self.graphs.backward is not None and not self.machine.on_gpu
+        return self._is_planned and trains_on_cpu and goes_to_onednn(node)
+
     def _operands(self, node: Node) -> list[Node]:
         """Of the forward's end, not the saved tensors: the backward reads those itself."""
         if node.op != "output" or node.graph is not self.graphs.forward.graph:
@@ -99,12 +104,17 @@ class Step:
             self._cones[node] = self._cones[self.saved[node]]
             self._received.setdefault(next(iter(self._cones[node].sources)), []).append(node)
         elif kind is Kind.INPUT:
-            self._store(node, self._bytes(node) * is_tangent(node), None)
+            self._store(node, self._bytes(node) * (is_tangent(node) or self._is_copied(node)), None)
         elif kind is not Kind.PART:
             cone = self._cones[node] = Cone.of_call(node, {x: self._cones[x] for x in self._operands(node)})
             is_inlined = kind is Kind.POINTWISE and self._inlining.is_inlined(node, cone)
             if kind is not Kind.VIEW and (not is_inlined or self._frees_its_own_size(node)):
                 self._add_kernel(node, cone)
+
+    def _is_copied(self, given: Node) -> bool:
+        is_read = self.graphs.copies_images and any(name_of(x) == "convolution" for x in given.users)
+        image = value_of(given)
+        return is_read and image.ndim == 4 and size_hint(image.stride(1)) != 1
 
     def _turn(self, kernel: Kernel) -> float:
         """Left to itself, Inductor stores a pointwise value just before the one call that reads it."""
@@ -152,7 +162,8 @@ class Step:
     def _cost(self, kernel: Kernel, unread_bytes: int) -> Cost:
         read, written = sum(self._bytes(x.node) for x in kernel.reads), self._bytes(kernel.root)
         if kernel.kind is Kind.LIBRARY:
-            cost = library_cost(kernel.root, self.machine, read, written, self.graphs.backward is not None)
+            machine = self.machine.with_faster_matmul() if self.uses_onednn(kernel.root) else self.machine
+            cost = library_cost(kernel.root, machine, read, written, self.graphs.backward is not None)
             return replace(cost, scratch_bytes=cost.scratch_bytes + unread_bytes)
         loops = [x for x in (*kernel.inlined, kernel.root) if self._kinds[x] is not Kind.VIEW]
         return Cost() if kernel.kind is Kind.SCALAR else fused_cost(loops, self.machine, read, written)
@@ -168,18 +179,24 @@ class Step:
             return []
         alike = [x for x in large if getattr(value_of(x.node), "dtype", None) == value_of(root).dtype]
         if all(cone.sources[x.node] for x in large):
-            return [x for x in alike if self._kinds[x.node] is not Kind.PART]
+            return [x for x in alike if not self._is_from_a_fallback(x.node)]
         # Left to itself, it chooses the layout of what only loops make and read.
         if self._is_planned or any(self._kinds[x] is Kind.LIBRARY for x in self._inlining.readers(root)):
             return []
         return [x for x in alike if self._kinds[x.node] is Kind.POINTWISE]
+
+    def _is_from_a_fallback(self, node: Node) -> bool:
+        """Inductor writes over no result that an op has allocated for itself."""
+        return self._kinds[node] is Kind.PART or is_ours(node) or self.uses_onednn(node)
 
     def _protect_the_callers_tensors(self) -> None:
         """No plan saves one that the partitioner did not, but for weights, or reads a written one again."""
         inputs, weights = self.graphs.forward.graph.find_nodes(op="placeholder"), self.graphs.weights
         theirs = [self.stored[node] for number, node in enumerate(inputs) if number not in weights]
         for value in (*theirs, *self.kernels[self.backward_starts - 1].reads):
-            value.may_be_saved = value.node in self._received or not isinstance(value_of(value.node), Tensor)
+            value.may_be_saved = value.node in self._received or isinstance(value_of(value.node), SymInt)
+        for value in (x for x in self.stored.values() if x.maker):  # only sizes and tensors can be saved
+            value.may_be_saved &= isinstance(value_of(value.node), (Tensor, SymInt))
         targets = (node.all_input_nodes[0] for node in self._kinds if is_write(node))
         written = {value for target in targets for value in self.sources_of(target)}
         for kernel in self.kernels:

@@ -97,7 +97,7 @@ def _attempts(gm: GraphModule, compiler: Compiler, room: int, most_saved: int | 
 def _attempt(gm: GraphModule, compiler: Compiler, room: int, most_saved: int | None) -> Fitted:
     copied = copy_for_backend(gm)
     findings = run_passes(copied, compiler.inputs, compiler.options)
-    graphs = compiler.traced(copied)
+    graphs = compiler.traced(copied, findings)
     goal = replace(compiler.goal(findings), most_bytes=room, most_saved_bytes=most_saved)
     plan = plan_for(graphs, goal)
     if plan.chosen.step.has_symbolic_sizes:  # else each longer input would compile again

@@ -19,6 +19,7 @@ from fxfuse.step.schedule import Schedule
 _LEAST_SHARE_FREED = 0.2  # a smaller one is within the estimate's error
 _ALWAYS_SPARE, _MOST_SPARE = 0.05, 0.5  # of a step's time
 _MEMORY_WEIGHT = 1  # a tenth of the peak is worth a tenth of the time
+_ENOUGH_GAIN = 4  # by default, no time is spent on a peak that is already so many times lower than as written
 _FREE_HAND = 2  # left to itself, Inductor may hold so many times the estimate
 
 
@@ -26,7 +27,9 @@ _FREE_HAND = 2  # left to itself, Inductor may hold so many times the estimate
 class Goal:
     target: str | None
     fuses: bool
-    seconds_won: float | None  # by the rewrites. Recomputing may spend them, and needs a limit if None.
+    may_recompute: bool  # a limit may in any case
+    seconds_won: float  # by the rewrites. Recomputing may spend them.
+    saved_bytes_won: int
     most_bytes: int | None = None
     most_saved_bytes: int | None = None
 
@@ -77,7 +80,7 @@ def plan_for(graphs: Lowered, goal: Goal) -> Plan:
     if graphs.backward is None and machine.fuses:
         orders.append(Schedule(Step(graphs, machine, is_planned=True)))
     first = min(orders, key=lambda x: x.peak_bytes)
-    plan = Plan(default, _by_default(default, first, goal.seconds_won) if machine.fuses else default)
+    plan = Plan(default, _by_default(default, first, goal) if machine.fuses else default)
     if goal.most_bytes is None:
         return plan
     if goal.most_saved_bytes is not None and plan.chosen.saved_bytes > goal.most_saved_bytes:
@@ -87,7 +90,10 @@ def plan_for(graphs: Lowered, goal: Goal) -> Plan:
     return Plan(default, _within(first, goal.most_bytes))
 
 
-def _by_default(default: Schedule, first: Schedule, seconds_won: float | None) -> Schedule:
+def _by_default(default: Schedule, first: Schedule, goal: Goal) -> Schedule:
+    if default.peak_bytes <= WORTH_SAVING_AT_NO_COST:
+        return default
+
     def pays(schedule: Schedule) -> bool:
         is_free = schedule.seconds <= (1 + _ALWAYS_SPARE) * first.seconds
         least = WORTH_SAVING_AT_NO_COST if is_free else WORTH_SOME_TIME
@@ -96,12 +102,15 @@ def _by_default(default: Schedule, first: Schedule, seconds_won: float | None) -
     def price(schedule: Schedule) -> float:
         return schedule.seconds / first.seconds + _MEMORY_WEIGHT * schedule.peak_bytes / default.peak_bytes
 
-    options = [first]
-    if seconds_won is not None and default.peak_bytes > WORTH_SOME_TIME:
-        spare = min(max(seconds_won, 0) + _ALWAYS_SPARE * first.seconds, _MOST_SPARE * first.seconds)
-        options = list(leaner_schedules(first, first.seconds + spare))
-    best = min(filter(pays, options), key=price, default=default)
-    return without_needless_drops(best, best.peak_bytes)
+    spare = min(max(goal.seconds_won, 0) + _ALWAYS_SPARE * first.seconds, _MOST_SPARE * first.seconds)
+    enough, options = (default.peak_bytes + goal.saved_bytes_won) // _ENOUGH_GAIN, []
+    for schedule in leaner_schedules(first, first.seconds + spare):
+        options += [schedule] * pays(schedule)
+        if not goal.may_recompute or schedule.peak_bytes <= enough:
+            break
+    best = min(options, key=price, default=default)
+    fewer = without_needless_drops(best, max(best.peak_bytes, enough))
+    return fewer if pays(fewer) else best
 
 
 def _within(first: Schedule, most_bytes: int) -> Schedule:

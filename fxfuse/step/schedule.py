@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fxfuse.internals.lowering import FREES_TANGENTS, is_tangent
 from fxfuse.step.calls import Kind, bytes_of
 from fxfuse.step.fusion import Kernel, Step, Stored
 
@@ -97,11 +98,11 @@ class Schedule:
         return self._resident[value]
 
     def _keep_the_callers_tensors(self) -> None:
-        """It holds the results, their gradients and the gradients that it gets, until the step ends."""
+        """It holds the results, and the gradients that it gets, until the step ends."""
         for buffer in self.all_buffers():
-            if buffer.value.maker is None and buffer.value.bytes:
-                buffer.first = self.backward_starts
-            if buffer.is_output or buffer.value.maker is None:
+            if is_given := is_tangent(buffer.value.node):
+                buffer.first, buffer.last = self.backward_starts, max(buffer.last, self.backward_starts)
+            if buffer.is_output or (is_given and not FREES_TANGENTS):
                 buffer.last = self.moments - 1
 
     def all_buffers(self) -> Iterator[Buffer]:

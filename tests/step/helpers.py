@@ -33,11 +33,10 @@ class Stack(nn.Module):
 
 
 def step(run, model, *inputs):
-    """Gives the result and the gradients. The result's own gradient is a new tensor, as a loss makes it."""
     torch.manual_seed(1)
     result = run(*inputs)
     wanted = [x for x in (*inputs, *model.parameters()) if x.requires_grad]
-    return result.detach(), torch.autograd.grad(result, wanted, result.detach().cos())
+    return result.detach(), torch.autograd.grad((result * torch.arange(result.shape[-1]).cos()).sum(), wanted)
 
 
 def peak_of(run, model, *inputs):

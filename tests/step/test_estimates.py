@@ -86,3 +86,8 @@ def test_a_large_step_is_recomputed_by_default_where_that_is_cheap():
 def test_a_small_step_is_left_to_inductor():
     report = fxfuse.explain(Stack(depth=2), (meta(1024, 32),))
     assert report.memory_after == report.memory_before
+
+
+def test_symbolic_floats_and_sizes_give_one_graph_with_its_estimate():
+    report = fxfuse.explain(Stack(depth=1, dropout=0.1), (meta(64, 32),), dynamic=True)
+    assert len(report.graphs) == 1 and report.peak_bytes_after and not report.fixed_sizes

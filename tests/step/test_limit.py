@@ -2,6 +2,7 @@ import pickle
 
 import pytest
 import torch
+import torch._inductor.select_algorithm
 from torch import nn
 from torch.testing import assert_close
 
@@ -28,8 +29,8 @@ def test_half_of_eagers_peak_is_met_with_the_same_gradients(lower):
 
 def test_an_unmet_limit_names_the_least_one_and_its_lines_and_that_one_is_met():
     model, x = Stack(depth=2), rows()
-    with pytest.raises(MemoryLimitError, match=r"(?s)is 977 KiB.*least.*layers\..*helpers\.py:\d+") as caught:
-        fxfuse.optimize(model, memory_limit="1 MB", lower="eager")(x)
+    with pytest.raises(MemoryLimitError, match=r"(?s)is 488 KiB.*least.*layers\..*helpers\.py:\d+") as caught:
+        fxfuse.optimize(model, memory_limit="0.5 MB", lower="eager")(x)
     least = pickle.loads(pickle.dumps(caught.value)).least_bytes
     assert peak_of(fxfuse.optimize(model, memory_limit=least, lower="eager"), model, x) <= least
 
@@ -115,3 +116,29 @@ def test_symbolic_sizes_are_planned_again_only_when_they_outgrow_the_limit():
         assert len(fxfuse.report_of(fast).graphs) == graphs
     with pytest.raises(MemoryLimitError):
         fast(rows(10_000))
+
+
+@pytest.mark.slow
+def test_a_triangle_update_under_inductor_multiplies_whole_matrices_within_the_limit(monkeypatch):
+    class Triangle(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.left, self.right = nn.Linear(64, 64, bias=False), nn.Linear(64, 64, bias=False)
+
+        def forward(self, z):
+            update = torch.einsum("ikc,jkc->ijc", self.left(z).sigmoid(), self.right(z).tanh())
+            return (update.tanh() @ self.left.weight @ self.right.weight).sum(0)
+
+    monkeypatch.setattr("fxfuse.kernels.stream.products.prefers_onednn", lambda: True)
+    model, z, strides = Triangle(), torch.randn(128, 128, 64, requires_grad=True), []
+    options = {"disable": "stream", "memory_limit": "30MiB"}
+    fast, multiply = fxfuse.optimize(model, **options), torch.bmm
+
+    def recording(*operands, **out):
+        strides.extend(x.stride(0) for x in operands)
+        return multiply(*operands, **out)
+
+    monkeypatch.setattr(torch._inductor.select_algorithm.extern_kernels, "bmm", recording)
+    for got, want in zip(step(fast, model, z)[1], step(model, model, z)[1], strict=True):
+        assert (got - want).norm() < 1e-4 * want.norm()
+    assert set(strides) == {128 * 128} and peak_of(fast, model, z) <= 30 * 2**20

@@ -82,12 +82,12 @@ def use_onednn(body: GraphModule) -> None:
     """For the products of a linear layer and of its input's gradient, whose operands it takes as they lie."""
     for node in body.graph.find_nodes(op="call_function", target=aten.mm.default):
         x, weight = list[Any](node.args)
-        if _suits(x.meta["val"], weight.meta["val"]) or is_thin(x.meta["val"], weight.meta["val"]):
+        if suits_as_linear(x.meta["val"], weight.meta["val"]) or is_thin(x.meta["val"], weight.meta["val"]):
             node.target = torch.ops.fxfuse.stream_product.default
     body.recompile()
 
 
-def _suits(x: Tensor, y: Tensor) -> bool:
+def suits_as_linear(x: Tensor, y: Tensor) -> bool:
     if x.dtype != torch.float32:
         return False
     rows, weights = size_hint(x.shape[0]) or 0, size_hint(y.numel()) or 0

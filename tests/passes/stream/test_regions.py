@@ -251,3 +251,21 @@ def test_a_gated_layer_is_streamed_as_written_however_slow_page_faults_are(monke
     shapes = (2**17, 64), (256, 64), (256, 64), (64, 256)
     report = fxfuse.explain(gated, tuple(torch.empty(x, device="meta") for x in shapes), target="cpu")
     assert [x.kind for x in report.rewrites] == ["stream"]
+
+
+def test_a_gated_projection_that_stays_whole_is_made_without_its_two_factors():
+    def gated(x, up, gate):
+        return torch.fft.rfft((x @ up) * (x @ gate).sigmoid())
+
+    def plain(x, up, _):
+        return torch.fft.rfft((x @ up).sigmoid())
+
+    shapes = (2**16, 64), (64, 256), (64, 256)
+    (rewrite,) = streams_in(report_for(gated, *shapes))
+    assert rewrite.bytes_after <= rewrite.bytes_before / 4
+    assert not streams_in(report_for(plain, *shapes))
+    inputs, options = (
+        (torch.randn(512, 8), *torch.randn(2, 8, 64)),
+        {"memory_budget": "32KiB", "force": False},
+    )
+    assert rewritten_like_eager(gated, *inputs, **ALONE | options).kinds == ["stream"]

@@ -48,12 +48,12 @@ class Plan:
         return {x.version for stream in self.streams for x in stream.body.made if not x.version.is_view}
 
 
-def plan_for(graph: Graph, region: Region, seed: Version, machine: Machine) -> Plan:
+def plan_for(graph: Graph, region: Region, seed: Version, machine: Machine, is_narrow: bool) -> Plan:
     """What the old code makes anyway is read and not made again, and that may change the rest."""
     inside = {x for x in region if graph.may_be_inside(x)}
     wanted = {x for x in region if leaves(x, region)}
     for _ in range(_MOST_ROUNDS):
-        plan = _Planner(graph, region, frozenset(inside), seed, machine).plan(wanted)
+        plan = _Planner(graph, region, frozenset(inside), seed, machine, is_narrow).plan(wanted)
         read = {x.base for stream in plan.streams for x in stream.body.read_versions()} & region
         inner = {x for stream in plan.streams for x in stream.body.inner_versions()}
         overwritten = {
@@ -69,14 +69,11 @@ def plan_for(graph: Graph, region: Region, seed: Version, machine: Machine) -> P
 
 
 class _Planner:
-    def __init__(self, graph: Graph, region: Region, inside: Region, seed: Version, machine: Machine) -> None:
-        self._graph, self._region, self._inside, self._seed, self._machine = (
-            graph,
-            region,
-            inside,
-            seed,
-            machine,
-        )
+    def __init__(
+        self, graph: Graph, region: Region, inside: Region, seed: Version, machine: Machine, is_narrow: bool
+    ) -> None:
+        self._graph, self._region, self._inside = graph, region, inside
+        self._seed, self._machine, self._is_narrow = seed, machine, is_narrow
         self._bodies_of = functools.cache(self._bodies)
         self._returned = {x for x in inside if self._is_returned(x)}
 
@@ -121,8 +118,9 @@ class _Planner:
                 finer = Cut(0, cut.dim, tidy(cut.inner * inner), size)
                 if quotient(cut.size, tidy(inner * size)) and finer not in cuts and len(cuts) < _MOST_CUTS:
                     cuts.append(finer)
-            large = [graph.count(x) for x in body.inner_versions() if self._is_large(x)]
-            reduces = 2 * graph.count(result) <= max(large, default=0)
+            large = [x for x in body.inner_versions() if self._is_large(x)]
+            stored = sum(map(graph.count, filter(graph.is_stored, large))) * self._is_narrow
+            reduces = 2 * graph.count(result) <= max([stored, *map(graph.count, large)])
             if body.is_sound and (reduces or result in self._returned) and node_for(body):
                 found.append(body)
         return found
@@ -173,7 +171,9 @@ class _Planner:
     def _priced(self, body: Body) -> tuple[tuple[float, ...], Stream]:
         """The least rank is the best: memory first, then a shared loop, then time."""
         graph, options = self._graph, self._graph.sweep.options
-        cost, node = StreamCost(body, self._machine, options.memory_budget), node_for(body)
+        # A narrow region's result is as large as its seed, so blocks of that size would free little.
+        budget = options.memory_budget or (graph.bytes(self._seed) // 2 if self._is_narrow else None)
+        cost, node = StreamCost(body, self._machine, budget), node_for(body)
         assert node is not None
         blocking, left = cost.best(), {x.base for x in body.read_versions()} & self._inside
         excess = blocking.excess + sum(graph.bytes(x) for x in left if self._is_large(x))

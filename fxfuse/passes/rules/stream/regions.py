@@ -32,6 +32,16 @@ def regions_around(graph: Graph, seed: Version) -> list[Region]:
     return list(dict.fromkeys(regions))
 
 
+def narrow_region(graph: Graph, seed: Version) -> Region:
+    """Only the tensors as large as the seed, such as a projection and its gate. Its result is one of them."""
+    region, count = [seed], graph.count(seed)
+    for version in region:
+        near = dict.fromkeys((*sources_of(version), *version.consumers()))
+        alike = [x for x in near if x not in region and graph.count(x) == count and _is_free(graph, x)]
+        region += alike[: _MOST_TENSORS - len(region)]
+    return frozenset(region)
+
+
 def _is_free(graph: Graph, version: Version) -> bool:
     return version not in graph.taken and graph.signature(version) is not None
 

@@ -14,7 +14,7 @@ from fxfuse.options import Options
 from fxfuse.passes.rules.stream.cost import AsWritten
 from fxfuse.passes.rules.stream.graph import Graph
 from fxfuse.passes.rules.stream.plans import Plan, plan_for
-from fxfuse.passes.rules.stream.regions import Region, is_large, regions_around, sources_of
+from fxfuse.passes.rules.stream.regions import Region, is_large, narrow_region, regions_around, sources_of
 from fxfuse.passes.rules.stream.splice import Splicer
 from fxfuse.passes.rules.stream.versions import Version
 from fxfuse.passes.site import Applied, Site, Sweep, describe
@@ -42,12 +42,18 @@ def stream(sweep: Sweep) -> Iterator[Applied | Decline]:
         if seed in tried or seed in graph.taken:
             continue
         regions = regions_around(graph, seed)
-        tried |= {x for x in regions[0] if is_large(graph, x, seed)}
+        choice, decline = None, None
         try:
-            if choice := _choose(graph, seed, regions):
-                graph.taken |= choice.plan.made
-                choices.append(choice)
-        except Decline as decline:
+            choice = _choose(graph, seed, regions)
+        except Decline as found:
+            decline = found
+        if choice is None and (choice := _choose_narrow(graph, seed)):
+            regions, decline = [frozenset(choice.plan.made)], None
+        tried |= {x for x in regions[0] if is_large(graph, x, seed)}
+        if choice:
+            graph.taken |= choice.plan.made
+            choices.append(choice)
+        if decline:
             yield decline
     splicer, programs = Splicer(graph), dict[int, tuple[Program, list[int]]]()
     streams = [(each, choice) for choice in choices for each in choice.plan.streams]
@@ -85,19 +91,34 @@ def _is_seed(graph: Graph, version: Version) -> bool:
 
 
 def _choose(graph: Graph, seed: Version, regions: list[Region]) -> _Choice | None:
-    site, scope = graph.site_of(seed), frozenset().union(*regions)
-    plans = [plan_for(graph, region, seed, site.machine) for region in regions if graph.signature(seed)]
-    if plans := [plan for plan in plans if _removes_a_tensor(graph, plan)]:
-        prices = AsWritten(graph, site.machine, scope)
-        before = prices.cost(scope)
-        choices = (_Choice(site, plan, before, _cost_of(graph, plan, prices, scope)) for plan in plans)
-        best = min(choices, key=_rank)
-        if site.gains(before, best.after):
+    if best := _best(graph, seed, regions):
+        if best.site.gains(best.before, best.after):
             return best
-        if (trade := Trade(before, best.after, site.machine)).is_worth_telling:
+        if (trade := Trade(best.before, best.after, best.site.machine)).is_worth_telling:
             raise Decline(trade.why_declined(), seed.op)
-    _decline_if_blocked(graph, seed, regions[0], bool(plans))
+    _decline_if_blocked(graph, seed, regions[0], best is not None)
     return None
+
+
+def _choose_narrow(graph: Graph, seed: Version) -> _Choice | None:
+    """It still stores one large tensor, so it may cost no time unless a budget needs it."""
+    options = graph.sweep.options
+    best = None if options.force else _best(graph, seed, [narrow_region(graph, seed)], is_narrow=True)
+    if best is None or not best.site.gains(best.before, best.after):
+        return None
+    return best if options.memory_budget or best.after.seconds <= best.before.seconds else None
+
+
+def _best(graph: Graph, seed: Version, regions: list[Region], is_narrow: bool = False) -> _Choice | None:
+    site, scope = graph.site_of(seed), frozenset().union(*regions)
+    plans = [plan_for(graph, x, seed, site.machine, is_narrow) for x in regions if graph.signature(seed)]
+    if not (plans := [plan for plan in plans if _removes_a_tensor(graph, plan)]):
+        return None
+    prices = AsWritten(graph, site.machine, scope)
+    before = prices.cost(scope)
+    return min(
+        (_Choice(site, plan, before, _cost_of(graph, plan, prices, scope)) for plan in plans), key=_rank
+    )
 
 
 def _removes_a_tensor(graph: Graph, plan: Plan) -> bool:
