@@ -10,6 +10,8 @@ from typing import TypeVar
 
 from fxfuse.ir.findings import Rewrite
 
+SAVED = "saved for the backward"
+
 
 @dataclass(frozen=True)
 class Held:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import textwrap
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from fxfuse.ir.memory import Held, StepMemory
 from fxfuse.records import Analysis
-from fxfuse.render.words import file_and_line, place, printable, tensor_type, times
-from fxfuse.units import counted, in_bytes
+from fxfuse.render.words import file_and_line, place, printable, tensor_type, the_rest, times
+from fxfuse.units import in_bytes
 
 WIDTH, PANEL_HEIGHT, MARGIN = 1120, 320, 16
 LEFT, TOP, CHART_WIDTH, CHART_HEIGHT = 84, 64, 440, 220
@@ -94,7 +95,7 @@ def _draw_peak(panel: Element, memory: StepMemory, most: int) -> None:
         label = _add(item, "text", x=LABEL_LEFT, y=y)
         _add(label, "tspan", in_bytes(size), font_weight="bold")
         if row is None:
-            _add(label, "tspan", f"in {counted(sum(x.count for x in rest), 'more tensor')}", dx=8, fill=FAINT)
+            _add(label, "tspan", the_rest(rest), dx=8, fill=FAINT)
         else:
             _label_row(item, label, row, y)
         top -= size
@@ -104,7 +105,12 @@ def _label_row(item: Element, label: Element, row: Held, y: int) -> None:
     what = " ".join(filter(None, (row.op, tensor_type(row.dtype, row.shape), times(row.count))))
     where = " ".join(filter(None, (row.module, file_and_line(row.file, row.line))))
     _add(item, "title", f"{what} {row.module or ''} {place(row.file, row.line)}: {row.why}")
-    _add(label, "tspan", _shortened(f"{what}, {row.why}", CHARACTERS_IN_A_LINE - 6), dx=8)
+    _add(
+        label,
+        "tspan",
+        textwrap.shorten(f"{what}, {row.why}", CHARACTERS_IN_A_LINE - 6, placeholder="…"),
+        dx=8,
+    )
     _add(
         item,
         "text",

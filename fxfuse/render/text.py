@@ -13,7 +13,7 @@ from rich.text import Text
 from fxfuse.ir.findings import Rewrite
 from fxfuse.ir.memory import Held, in_like_layers
 from fxfuse.records import Analysis, GraphBreak, Listing, Statement
-from fxfuse.render.words import file_and_line, place, printable, tensor_type, times
+from fxfuse.render.words import file_and_line, place, printable, tensor_type, the_rest, times
 from fxfuse.units import counted, in_bytes, in_flops
 
 ROWS_LISTED = 8
@@ -132,8 +132,7 @@ def _held(rows: Sequence[Held], with_reasons: bool) -> Iterator[Text]:
         if row.module or row.file:
             yield _line(6, (row.module or "", ""), (place(row.file, row.line), "cyan"), (_caller(row), "dim"))
     if rest:
-        more = f"in {counted(sum(x.count for x in rest), 'more tensor')}"
-        yield _line(1, (in_bytes(sum(x.total_bytes for x in rest)).rjust(8), "bold"), (more, "dim"))
+        yield _line(1, (in_bytes(sum(x.total_bytes for x in rest)).rjust(8), "bold"), (the_rest(rest), "dim"))
 
 
 def _caller(found: Held | Rewrite) -> str:

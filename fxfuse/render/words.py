@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from fxfuse.ir.memory import SAVED, Held
+from fxfuse.units import counted, in_bytes
+
 SHORT_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 
 
@@ -15,6 +18,13 @@ def printable(text: str) -> str:
 
 def times(count: int) -> str:
     return f"x{count}" if count > 1 else ""
+
+
+def the_rest(rows: Sequence[Held]) -> str:
+    """Of the rows that are not listed."""
+    saved = sum(row.total_bytes for row in rows if row.why == SAVED)
+    more = f"in {counted(sum(row.count for row in rows), 'more tensor')}"
+    return f"{more}, {in_bytes(saved)} of it {SAVED}" if saved else more
 
 
 def dtype_name(dtype: object) -> str:

@@ -10,13 +10,12 @@ from torch.fx import Node
 
 from fxfuse.internals.lowering import is_tangent, original_op_of, outputs_of
 from fxfuse.internals.tracing import size_hint
-from fxfuse.ir.memory import Held, gathered
+from fxfuse.ir.memory import SAVED, Held, gathered
 from fxfuse.passes.source import caller_of, module_of, source_of
 from fxfuse.step.calls import is_ours, name_of, value_of
 from fxfuse.step.fusion import Step
 from fxfuse.step.schedule import Buffer, Schedule
 
-SAVED = "saved for the backward"
 WEIGHT_GRADIENT = "a weight's gradient"
 RESULT = "a result"
 

@@ -26,7 +26,7 @@ from fxfuse.units import MIB, in_bytes
 _MARGIN = 1.03  # for the error of the estimate, and the allocator's rounding
 # Each has a block's share of the peak under the usual rules, and the rules to leave out. A stream in an
 # attention's place takes in the projections around it too.
-_TIGHTER = ((16, set[str]()), (64, set[str]()), (64, {"attention"}), (256, {"attention"}))
+_TIGHTER = ((16, ()), (64, ()), (64, ("attention",)), (256, ("attention",)))
 _WORTH_ANOTHER_TRY = 0.1  # the share of the time that recomputing takes
 _SHARE_OF_ONE_GRAPH = 64  # of the room that is left, what one of several graphs may save at no cost
 _ROOM_TO_GROW, _GROWTHS = 1.5, tuple(2 ** (n / 4) for n in range(40, -1, -1))
@@ -86,11 +86,11 @@ def _attempts(gm: GraphModule, compiler: Compiler, room: int, most_saved: int | 
     yield (first := _attempt(gm, compiler, room, most_saved))
     usual, options = first.plan.unplanned, compiler.options
     scale = 2 ** usual.peak_bytes.bit_length() // 2
-    most = options.memory_budget or block_bytes(usual.step.machine.on_gpu) // 2
-    for share, disabled in (x for x in _TIGHTER if 0 < scale // x[0] < most):
-        tighter = Tightened(**vars(replace(options, disable=options.disable | disabled)))
+    most = min(options.memory_budget or scale, block_bytes(usual.step.machine.on_gpu) // 2)
+    for budget, disabled in dict.fromkeys((max(min(scale // share, most), 1), x) for share, x in _TIGHTER):
+        tighter = Tightened(**vars(replace(options, disable=options.disable.union(disabled))))
         with suppress(MemoryBudgetError):
-            other = replace(compiler, options=replace(tighter, block_budget=scale // share))
+            other = replace(compiler, options=replace(tighter, block_budget=budget))
             yield _attempt(gm, other, room, most_saved)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -28,7 +28,8 @@ class Goal:
     target: str | None
     fuses: bool
     may_recompute: bool  # a limit may in any case
-    seconds_won: float  # by the rewrites. Recomputing may spend them.
+    # Recomputing may spend what the rewrites won. That varies by process, so it is left out of cache keys.
+    seconds_won: float = field(repr=False)
     saved_bytes_won: int
     most_bytes: int | None = None
     most_saved_bytes: int | None = None
