@@ -19,8 +19,10 @@ from fxfuse.passes.rules.stream.reductions import can_cut_a_factor, is_reduced, 
 from fxfuse.passes.rules.stream.regions import Region, is_large, leaves, sources_of
 from fxfuse.passes.rules.stream.results import combiner_of
 from fxfuse.passes.rules.stream.versions import Version
+from fxfuse.planner.blocks import step_bytes
 from fxfuse.planner.machine import Machine
 
+_NARROW_BLOCKS = 8
 _MOST_ROUNDS, _MOST_CUTS, _MOST_AXES = 8, 12, 3
 _LEAST_GAIN = 0.95  # of the time, for one more axis or a cut through a maximum
 _FORCED_BLOCKS = 5  # the shortest axis that gives three blocks with a shorter last one
@@ -172,7 +174,8 @@ class _Planner:
         """The least rank is the best: memory first, then a shared loop, then time."""
         graph, options = self._graph, self._graph.sweep.options
         # A narrow region's result is as large as its seed, so blocks of that size would free little.
-        budget = options.memory_budget or (graph.bytes(self._seed) // 2 if self._is_narrow else None)
+        small = max(graph.bytes(self._seed) // _NARROW_BLOCKS, step_bytes(self._machine.on_gpu))
+        budget = options.memory_budget or (small if self._is_narrow else None)
         cost, node = StreamCost(body, self._machine, budget), node_for(body)
         assert node is not None
         blocking, left = cost.best(), {x.base for x in body.read_versions()} & self._inside

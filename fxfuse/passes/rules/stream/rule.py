@@ -23,6 +23,7 @@ from fxfuse.planner.choice import WORTH_SAVING_AT_NO_COST, Trade
 from fxfuse.planner.cost import Cost
 from fxfuse.units import counted, in_bytes
 
+_LEVEL_IN_TIME = 1.1  # a smaller loss is within the error of the estimates
 _MEMORY_WEIGHT = 2  # among plans that pay, a tenth of the memory is worth a fifth of the time
 
 
@@ -106,7 +107,8 @@ def _choose_narrow(graph: Graph, seed: Version) -> _Choice | None:
     best = None if options.force else _best(graph, seed, [narrow_region(graph, seed)], is_narrow=True)
     if best is None or not best.site.gains(best.before, best.after):
         return None
-    return best if options.memory_budget or best.after.seconds <= best.before.seconds else None
+    is_level = best.after.seconds <= _LEVEL_IN_TIME * best.before.seconds
+    return best if options.memory_budget or is_level else None
 
 
 def _best(graph: Graph, seed: Version, regions: list[Region], is_narrow: bool = False) -> _Choice | None:
