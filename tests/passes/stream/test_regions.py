@@ -269,3 +269,11 @@ def test_a_gated_projection_that_stays_whole_is_made_without_its_two_factors():
         {"memory_budget": "32KiB", "force": False},
     )
     assert rewritten_like_eager(gated, *inputs, **ALONE | options).kinds == ["stream"]
+
+
+def test_a_strided_view_is_read_and_never_taken_of_a_block():
+    def windows(x, weights):
+        frames = x.tanh().as_strided((N, M, D), (M + D, 1, 1))
+        return (frames @ weights).exp().amax(-1).sum(1)
+
+    assert streamed(windows, torch.randn(N, M + D), torch.randn(D, 9), leaves=N * M * D).kinds == ["stream"]

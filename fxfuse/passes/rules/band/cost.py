@@ -9,7 +9,10 @@ from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
 from fxfuse.passes.algebra.as_written import cost_as_written
 from fxfuse.passes.algebra.readers import keepers_of
+from fxfuse.passes.algebra.sources import TOTALS
+from fxfuse.passes.lift.origins import values_behind
 from fxfuse.passes.lift.products import MATMULS
+from fxfuse.passes.lift.reductions import SOFTMAXES
 from fxfuse.passes.rules.band.match import BandProduct, Code
 from fxfuse.passes.site import Proposal, Site, describe
 from fxfuse.planner.cost import Cost, holding, temporary_copy_cost
@@ -31,7 +34,8 @@ def proposal_for(site: Site, root: Element, code: Code) -> Proposal:
     after = sum((match.design().cost for match in code.matches), Cost())
     after += holding(sum(match.band_bytes for match in code.matches[:-1]))
     line = last.reading.totals[-1] if last.reading.totals else None
-    if len(set(totals)) <= _SHORT_LOOP and not site.gains(before, after):
+    leads_on = last.is_apply and after.seconds <= before.seconds and _applies_a_softmax(site, code)
+    if len(set(totals)) <= _SHORT_LOOP and not leads_on and not site.gains(before, after):
         site.sweep.considered.update(dying)
         site.require_gain(before, after, line)
     names = " and ".join("band_apply" if match.is_apply else "band_scores" for match in code.matches)
@@ -40,6 +44,12 @@ def proposal_for(site: Site, root: Element, code: Code) -> Proposal:
     return Proposal(
         root, lambda emit: code.build(emit).to(root.dtype), summary, last.design().name, before, after, line
     )
+
+
+def _applies_a_softmax(site: Site, code: Code) -> bool:
+    """The attention rules can then take it further, and never store the weights."""
+    behind = values_behind(code.values, site.ops[-1].time, lambda _, op: op.name not in (*TOTALS, *SOFTMAXES))
+    return any(op and op.name in SOFTMAXES for _, op in behind)
 
 
 def _before(site: Site, match: BandProduct, ops: list[Op]) -> Cost:

@@ -78,6 +78,8 @@ def signature_of(version: Version, facts: Facts) -> Signature | None:
     op, value = version.op, version.value
     if op is None or not op.name or not is_plain(version):
         return None
+    if op.name == "as_strided":  # its sizes and strides are those of the whole tensor, not of a block
+        return None
     try:
         for size in value.shape:
             facts.example(size)
