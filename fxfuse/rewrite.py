@@ -33,6 +33,8 @@ def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> G
         )
     if for_torch.discard:
         raise ValueError("rewrite keeps a graph's outputs: give discard to fxfuse.optimize")
+    if ours.memory_limit:
+        raise ValueError("rewrite does not plan the backward: give memory_limit to fxfuse.optimize")
     hooked = [layer for layer in gm.modules() if has_hooks(layer) and not isinstance(layer, GraphModule)]
     with Snapshot(hooked):  # a hook may keep the fake tensors that it is shown
         return rewritten_copy(gm, as_arguments(example_inputs), ours, for_torch.dynamic is not False)

@@ -142,3 +142,8 @@ def test_a_triangle_update_under_inductor_multiplies_whole_matrices_within_the_l
     for got, want in zip(step(fast, model, z)[1], step(model, model, z)[1], strict=True):
         assert (got - want).norm() < 1e-4 * want.norm()
     assert set(strides) == {128 * 128} and peak_of(fast, model, z) <= 30 * 2**20
+
+
+def test_rewrite_refuses_a_limit_that_it_cannot_keep():
+    with pytest.raises(ValueError, match="give memory_limit to"):
+        fxfuse.rewrite(torch.fx.symbolic_trace(nn.ReLU()), rows(2), memory_limit="1GiB")
