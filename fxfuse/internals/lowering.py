@@ -62,7 +62,7 @@ def by_inductor(
     theirs = config.get("custom_partitioner_fn") or defaults.custom_partitioner_fn
     partitioner = Partitioner(_then(theirs or _min_cut, edits, inputs), (key, theirs and theirs.uuid()))
     patches = {**config, "custom_partitioner_fn": partitioner}
-    compiled: Any = compile_fx.compile_fx(gm, list(inputs), compile_one, patches)
+    compiled: Any = compile_fx.compile_fx(gm, list(inputs), inner_compile=compile_one, config_patches=patches)
     return compiled
 
 

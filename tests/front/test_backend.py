@@ -37,7 +37,7 @@ def test_torch_compile_takes_the_backend(how, compiled_graphs):
 )
 def test_inductor_gets_its_own_modes_and_options(how, expected, monkeypatch):
     received = {}
-    monkeypatch.setattr(COMPILE_FX, lambda gm, _, __, options: received.update(options) or gm)
+    monkeypatch.setattr(COMPILE_FX, lambda gm, _, **how: received.update(how["config_patches"]) or gm)
     torch.compile(nn.ReLU(), backend="fxfuse", **how)(torch.ones(2))
     assert expected.items() <= received.items() and "force" not in received
 
@@ -48,7 +48,7 @@ def test_inductor_gets_its_own_modes_and_options(how, expected, monkeypatch):
 )
 def test_optimize_takes_inductors_options_and_keeps_them_in_a_pickle(options, monkeypatch, compiled_graphs):
     received = {}
-    monkeypatch.setattr(COMPILE_FX, lambda gm, _, __, options: received.update(options) or gm)
+    monkeypatch.setattr(COMPILE_FX, lambda gm, _, **how: received.update(how["config_patches"]) or gm)
     pickle.loads(pickle.dumps(fxfuse.optimize(Outer(), **options)))(*outer_inputs())
     assert received["epilogue_fusion"] is False and compiled_graphs == [["outer_linear"]]
 
@@ -109,7 +109,7 @@ class TwoOuters(nn.Module):
 
 def test_ddp_splits_the_graph_only_after_the_rewrites(process_group, compiled_graphs, monkeypatch):
     pieces = []
-    monkeypatch.setattr(COMPILE_FX, lambda gm, *_: pieces.append(gm) or gm)
+    monkeypatch.setattr(COMPILE_FX, lambda gm, _, **__: pieces.append(gm) or gm)
     monkeypatch.setattr(torch.distributed, "_DEFAULT_FIRST_BUCKET_BYTES", 1)
     model, inputs = TwoOuters(), outer_inputs()
     expected = torch.autograd.grad(model(*inputs).sum(), list(model.parameters()))
