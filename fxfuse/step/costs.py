@@ -21,8 +21,8 @@ from fxfuse.step.calls import is_ours, name_of, value_of
 
 _FORWARD_SHARE = 0.25  # of the time of an op whose backward makes its blocks again
 _UNPRICED_PASSES = 4  # over its operands, for an op that no rule put there
-# The most that a stream was measured to hold in each pass, over its price, by whether it is an attention.
-_STREAM_SCRATCH = {False: (1, 1.5), True: (0.7, 1.3)}
+# A stream's scratch over its price. The most that was measured is 1.5 in a backward, and a limit must hold.
+_STREAM_BACKWARD, _ATTENTION_FORWARD = 1.75, 0.7
 _LOOP_FLOPS = 4
 _MATMULS = ("mm", "addmm", "bmm", "baddbmm")
 # These CPU kernels work on a copy of their operands, and some of their result.
@@ -59,9 +59,10 @@ def _our_cost(node: Node, machine: Machine, moved: Cost, operand_bytes: int, tra
     # A price of none leaves out the few steps of scores that an attention's PyTorch path holds.
     steps = min(step_bytes(machine.on_gpu) * (4 if is_backward else 2), operand_bytes)
     scratch = price.scratch_bytes or steps
-    if name in ("stream", "stream_backward"):
-        is_attention = Program.from_text(arguments_of(node)["program"]).attention is not None
-        scratch = int(scratch * _STREAM_SCRATCH[is_attention][is_backward])
+    if name == "stream_backward":
+        scratch = int(scratch * _STREAM_BACKWARD)
+    elif name == "stream" and Program.from_text(arguments_of(node)["program"]).attention:
+        scratch = int(scratch * _ATTENTION_FORWARD)
     return Cost(price.seconds * share, scratch_bytes=scratch)
 
 
