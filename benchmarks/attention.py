@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, randn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from benchmarks.case import Case, Entrant, Setting, Subject, named_sizes, three_ways
+from benchmarks.case import Case, Entrant, Setting, Subject, named_sizes, stock_ways
+from benchmarks.peers import plain
 from fxfuse.measure.step import Contender
 
 Mod = Callable[..., Tensor]
@@ -63,6 +64,10 @@ def flex_pair_bias(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, keep: Tensor) 
     return flex_attention(q, k, v, lambda s, b, h, i, j: s + torch.where(keep[b, j], bias[h, i, j], -1e9))
 
 
+def sdpa_pair_bias(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, keep: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, bias.where(keep[:, None, None], -1e9))
+
+
 def _bucket(distance: Tensor) -> Tensor:
     return 16 * (distance > 0) + (3 * distance.abs().float().log1p()).long().clamp(max=15)
 
@@ -79,6 +84,12 @@ def flex_t5(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
     last = q.shape[-2] - 1
     by_distance = _stored(table[_bucket(torch.arange(-last, last + 1, device=q.device))].T.contiguous())
     return flex_attention(q, k, v, lambda s, b, h, i, j: s + by_distance[h, j - i + last])
+
+
+def sdpa_t5(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
+    last = q.shape[-2] - 1
+    by_distance = table[_bucket(torch.arange(-last, last + 1, device=q.device))].T
+    return F.scaled_dot_product_attention(q, k, v, by_distance.unfold(1, last + 1, 1).flip(1)[None])
 
 
 def capped_alibi(heads: int, length: int) -> Subject:
@@ -110,6 +121,12 @@ def conformer(heads: int, length: int) -> Subject:
 def flex_conformer(q: Tensor, k: Tensor, v: Tensor, by_distance: Tensor) -> Tensor:
     relative, last = _stored(_scores(q, by_distance)), q.shape[-2] - 1
     return flex_attention(q, k, v, lambda s, b, h, i, j: s + relative[b, h, i, j - i + last])
+
+
+def sdpa_conformer(q: Tensor, k: Tensor, v: Tensor, by_distance: Tensor) -> Tensor:
+    length = q.shape[-2]
+    shifted = _scores(q, by_distance).flatten(2)[..., length - 1 :].unfold(2, length, 2 * length - 2)
+    return F.scaled_dot_product_attention(q, k, v, shifted)
 
 
 def _in_window(i: Tensor, j: Tensor) -> Tensor:
@@ -166,13 +183,14 @@ class Row(NamedTuple):
     tiny: tuple[int, ...] = (2, 150)
     cpu: tuple[int, ...] = (4, 4096)
     gpu: tuple[int, ...] = (16, 8192)
+    sdpa: Contender | None = None  # where the workload is not written with it, and it can say the same
 
 
 ROWS = {
-    "pair_bias": Row(pair_bias, flex_pair_bias, (3, 2, 40), (64, 4, 384), (384, 4, 768)),
-    "t5_bias": Row(t5, flex_t5),
+    "pair_bias": Row(pair_bias, flex_pair_bias, (3, 2, 40), (64, 4, 384), (384, 4, 768), sdpa_pair_bias),
+    "t5_bias": Row(t5, flex_t5, sdpa=sdpa_t5),
     "capped_alibi": Row(capped_alibi, flex_capped_alibi),
-    "conformer": Row(conformer, flex_conformer, cpu=(4, 2048), gpu=(16, 4096)),
+    "conformer": Row(conformer, flex_conformer, cpu=(4, 2048), gpu=(16, 4096), sdpa=sdpa_conformer),
     "sinks": Row(sinks, flex_sinks),
     "packed": Row(packed, flex_packed),
     "given_mask": Row(given_mask, flex_given_mask),
@@ -184,6 +202,9 @@ def cases(setting: Setting) -> Iterator[Case]:
     for name, row in ROWS.items():
         sizes = named_sizes(row.builder, getattr(row, setting.size))
         flex = {"FlexAttention": Entrant(lambda _, row=row: torch.compile(row.flex), compiles=True)}
+        by_sdpa = {"SDPA": plain(row.sdpa)} if row.sdpa else {}
         for training in (False, True):  # FlexAttention has no backward on a CPU
-            entrants = three_ways(setting) | (flex if setting.on_gpu or not training else {})
+            entrants = (
+                stock_ways(setting, training) | by_sdpa | (flex if setting.on_gpu or not training else {})
+            )
             yield Case("attention", name, training, row.builder, sizes, dtype, entrants)

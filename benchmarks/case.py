@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch._functorch.config
 from torch import Tensor
 
 import fxfuse
 from fxfuse.measure.step import Contender
 
 EAGER, COMPILED, OURS = "eager", "torch.compile", "fxfuse"
+BUDGETED, ACTIVATION_MEMORY_BUDGET = "memory budget", 0.5
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,19 @@ def named_sizes(builder: Callable[..., Subject], sizes: Sequence[int]) -> dict[s
     return dict(zip(inspect.signature(builder).parameters, sizes))
 
 
-def three_ways(setting: Setting) -> dict[str, Entrant]:
-    return {
+def stock_ways(setting: Setting, training: bool = False) -> dict[str, Entrant]:
+    """With fxfuse. In training, torch.compile may also trade saved activations for time."""
+    entrants = {
         EAGER: Entrant(lambda subject: subject.model),
         COMPILED: Entrant(lambda subject: torch.compile(subject.model), compiles=True),
         OURS: Entrant(lambda subject: fxfuse.optimize(subject.model, lower=setting.lower), compiles=True),
     }
+    return entrants | ({BUDGETED: Entrant(_within_a_budget, compiles=True)} if training else {})
+
+
+def _within_a_budget(subject: Subject) -> Contender:
+    def backend(gm: torch.fx.GraphModule, inputs: list[Tensor]) -> Contender:
+        with torch._functorch.config.patch(activation_memory_budget=ACTIVATION_MEMORY_BUDGET):
+            return torch._inductor.compile(gm, inputs)
+
+    return torch.compile(subject.model, backend=backend)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks import peers, workloads
-from benchmarks.case import Case, Setting, Subject, named_sizes, three_ways
+from benchmarks.case import Case, Setting, Subject, named_sizes, stock_ways
 
 Sizes = tuple[int, ...]
 
@@ -98,7 +98,9 @@ ROWS: Mapping[str, Row] = {
 def cases(setting: Setting) -> Iterator[Case]:
     for name, row in ROWS.items():
         sizes = named_sizes(row.builder, getattr(row, setting.size))
-        entrants = three_ways(setting) | (row.peers(setting.on_gpu, **sizes) if row.peers else {})
         for training in row.passes():
+            entrants = stock_ways(setting, training) | (
+                row.peers(setting.on_gpu, **sizes) if row.peers else {}
+            )
             goal = None if training else getattr(row, f"{setting.size}_goal", None)
             yield Case("kernels", name, training, row.builder, sizes, row.dtype(setting), entrants, goal)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.case import EAGER, OURS, Case, Setting, named_sizes, three_ways
+from benchmarks.case import EAGER, OURS, Case, Setting, named_sizes, stock_ways
 from benchmarks.meter import Announce, is_out_of_memory, release_memory
 from benchmarks.models import MODELS
 from fxfuse.device.meters import peak_bytes
@@ -23,7 +23,7 @@ STEPS = {"esmfold2_outer": (4, None), "longformer": (512, 1), "sam": (16, 2), "m
 def cases(setting: Setting) -> Iterator[Case]:
     if setting.size not in MEMORY:
         return
-    ways = three_ways(replace(setting, lower="eager"))  # Inductor would compile again for each length
+    ways = stock_ways(replace(setting, lower="eager"))  # Inductor would compile again for each length
     dtype = torch.bfloat16 if setting.on_gpu else torch.float32
     for name, (_, layers) in STEPS.items():
         builder = MODELS[name].builder

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from benchmarks.case import OURS, Case, Setting
 from fxfuse import backend
 from fxfuse.device.error import largest_error
-from fxfuse.device.meters import Run, best_seconds, peak_bytes
+from fxfuse.device.meters import Run, best_seconds, peak_bytes, seconds_per_call
 from fxfuse.measure.step import Contender, Step
 
 Announce = Callable[[str], None]  # says whose work begins, for the time limit
@@ -25,6 +25,7 @@ OUT_OF_MEMORY = "out of memory"
 ROUNDS, ROUNDS_IF_BEHIND = 3, 8
 SECONDS_FOR_EACH = 1.5  # a contender that has used these sits out the remaining rounds
 SECONDS_FOR_A_MODEL_ON_A_CPU = 5.0
+SECONDS_OF_A_LONG_CALL = 0.3  # beside it, the caches that the contender before left do not count
 SAMPLED_ELEMENTS = 2**18
 TRAINING_FLOPS = 3  # each of a product's two gradients is a product of the same size
 
@@ -119,7 +120,7 @@ class Trial:
 
     def _time_in_turns(self, runs: Mapping[str, Run]) -> None:
         spent = dict.fromkeys(runs, 0.0)
-        is_slow = self.case.suite == "models" and self.device.type == "cpu"
+        is_slow = self.case.suite in ("steps", "models") and self.device.type == "cpu"
         allowed = SECONDS_FOR_A_MODEL_ON_A_CPU if is_slow else SECONDS_FOR_EACH
         for turn in range(ROUNDS_IF_BEHIND):
             if turn >= ROUNDS and not self._is_behind():
@@ -127,7 +128,9 @@ class Trial:
             for name in [name for name in self.contenders if spent[name] < allowed]:
                 with self._figures_of(name) as figures:
                     start = time.perf_counter()
-                    seconds = best_seconds({name: runs[name]}, self.device, 1, lambda _: None)[name]
+                    seconds = seconds_per_call(runs[name], self.device)
+                    if seconds < SECONDS_OF_A_LONG_CALL:
+                        seconds = best_seconds({name: runs[name]}, self.device, 1, lambda _: None)[name]
                     figures["seconds"] = min(seconds, figures.get("seconds", math.inf))
                     spent[name] += time.perf_counter() - start
 

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from benchmarks.case import COMPILED, EAGER, Case, Entrant, Setting, Subject, named_sizes, three_ways
+from benchmarks.case import COMPILED, EAGER, Case, Entrant, Setting, Subject, named_sizes, stock_ways
 from fxfuse.measure.step import Contender
 
 HEAD_SIZE = 64
 
 
-class HiddenStates(nn.Module):
+class FirstResult(nn.Module):
     """Gives the inputs to `net` under these names, and returns its first result."""
 
     def __init__(self, net: Any, *names: str) -> None:
@@ -32,7 +32,7 @@ class HiddenStates(nn.Module):
         return self.net(**dict(zip(self.names, inputs)))[0]
 
 
-def _widths(width: int, layers: int) -> dict[str, int]:
+def widths(width: int, layers: int) -> dict[str, int]:
     return {"hidden_size": width, "num_attention_heads": width // HEAD_SIZE, "num_hidden_layers": layers}
 
 
@@ -48,7 +48,7 @@ def _longformer_config(length: int, width: int, window: int, layers: int, dropou
     from transformers import LongformerConfig
 
     return LongformerConfig(
-        **_widths(width, layers),
+        **widths(width, layers),
         intermediate_size=4 * width,
         attention_window=[window] * layers,
         max_position_embeddings=length + 2,
@@ -92,7 +92,7 @@ def longformer(
     inputs = {"input_ids": torch.randint(5, words, (1, length))}
     if is_global:
         inputs["global_attention_mask"] = (torch.arange(length) == 0).long()[None]
-    net = HiddenStates(LongformerModel(config, add_pooling_layer=False), *inputs)
+    net = FirstResult(LongformerModel(config, add_pooling_layer=False), *inputs)
     return Subject(net, tuple(inputs.values()), is_random=dropout > 0)
 
 
@@ -101,7 +101,7 @@ def sam(length: int, width: int, window: int, layers: int) -> Subject:
     from transformers import SamVisionConfig, SamVisionModel
 
     config = SamVisionConfig(
-        **_widths(width, layers),
+        **widths(width, layers),
         mlp_dim=4 * width,
         image_size=length,
         window_size=window,
@@ -112,23 +112,21 @@ def sam(length: int, width: int, window: int, layers: int) -> Subject:
     for name, table in net.named_parameters():
         if "rel_pos" in name:  # they start at zero, which would hide a wrong bias
             nn.init.normal_(table, std=0.02)
-    return Subject(HiddenStates(net, "pixel_values"), (torch.randn(1, 3, length, length),))
+    return Subject(FirstResult(net, "pixel_values"), (torch.randn(1, 3, length, length),))
 
 
 def modernbert(length: int, width: int, window: int, layers: int, words: int) -> Subject:
     from transformers import ModernBertConfig, ModernBertModel
 
     config = ModernBertConfig(
-        **_widths(width, layers),
+        **widths(width, layers),
         **{f"{name}_token_id": index for index, name in enumerate(("pad", "bos", "eos", "cls", "sep"))},
         intermediate_size=3 * width // 2,
         local_attention=window,
         max_position_embeddings=length,
         vocab_size=words,
     )
-    return Subject(
-        HiddenStates(ModernBertModel(config), "input_ids"), (torch.randint(5, words, (1, length)),)
-    )
+    return Subject(FirstResult(ModernBertModel(config), "input_ids"), (torch.randint(5, words, (1, length)),))
 
 
 class Model(NamedTuple):
@@ -169,15 +167,13 @@ def _in_mode(entrant: Entrant, mode: str) -> Entrant:
         with torch.device(subject.args[0].device):
             twin = type(wrapper.net)(config)
         twin.load_state_dict(wrapper.net.state_dict(keep_vars=True), assign=True)  # the same parameters
-        return entrant.make(
-            replace(subject, model=HiddenStates(twin, *wrapper.names).train(wrapper.training))
-        )
+        return entrant.make(replace(subject, model=FirstResult(twin, *wrapper.names).train(wrapper.training)))
 
     return entrant._replace(make=make)
 
 
 def _entrants(model: Model, setting: Setting) -> dict[str, Entrant]:
-    entrants = three_ways(setting)
+    entrants = stock_ways(setting)
     for mode in model.modes:
         if mode == "eager":
             entrants[f"{EAGER}, eager attention"] = _in_mode(entrants[EAGER], mode)

@@ -18,8 +18,8 @@ Peers = dict[str, Entrant]
 BLOCK = 64
 
 
-def _plain(function: Contender) -> Entrant:
-    return Entrant(lambda _: function)
+def plain(function: Contender, compiles: bool = False) -> Entrant:
+    return Entrant(lambda _: function, compiles)
 
 
 def outer(on_gpu: bool, **_: int) -> Peers:
@@ -36,7 +36,7 @@ def outer(on_gpu: bool, **_: int) -> Peers:
         return opt_einsum_fx.optimize_einsums_full(subject.model, subject.args)
 
     return {
-        "one einsum": _plain(one_einsum),
+        "one einsum": plain(one_einsum),
         "row chunks": Entrant(in_row_chunks),
         "opt_einsum_fx": Entrant(with_opt_einsum_fx),
     }
@@ -51,7 +51,7 @@ def band(on_gpu: bool, radius: int, **_: int) -> Peers:
         skewed = tiles.flatten(-2).unfold(-1, 2 * radius + 1, span + 1)
         return skewed.flatten(-3, -2)[..., :length, :]
 
-    return {"skewed blocks": _plain(skewed_blocks)}
+    return {"skewed blocks": plain(skewed_blocks)}
 
 
 def window_attention(on_gpu: bool, length: int, depth: int, radius: int, **_: int) -> Peers:
@@ -75,8 +75,8 @@ def window_attention(on_gpu: bool, length: int, depth: int, radius: int, **_: in
         return cuda_flash(q, k, v, radius, radius, depth**-0.5)[0]
 
     if on_gpu:
-        return {"FlexAttention": Entrant(flex, compiles=True), "FlashAttention": _plain(flash)}
-    return {"blocks of SDPA": _plain(blocks_of_sdpa)}
+        return {"FlexAttention": Entrant(flex, compiles=True), "FlashAttention": plain(flash)}
+    return {"blocks of SDPA": plain(blocks_of_sdpa)}
 
 
 def rel_pos_attention(on_gpu: bool, side: int, depth: int, **_: int) -> Peers:
@@ -106,7 +106,7 @@ def rel_pos_attention(on_gpu: bool, side: int, depth: int, **_: int) -> Peers:
 
         return flex_attention(q[None], k[None], v[None], biased)[0]
 
-    peers = {"SDPA, dense bias": _plain(dense_bias), "SDPA, one-hot codes": _plain(one_hot_codes)}
+    peers = {"SDPA, dense bias": plain(dense_bias), "SDPA, one-hot codes": plain(one_hot_codes)}
     return (
         peers | {"FlexAttention": Entrant(lambda _: torch.compile(flex), compiles=True)} if on_gpu else peers
     )
@@ -122,19 +122,19 @@ def segments(on_gpu: bool, **_: int) -> Peers:
             torch.mul(piece, weight, out=target)
         return out
 
-    return {"loop over segments": _plain(one_by_one)}
+    return {"loop over segments": plain(one_by_one)}
 
 
 def matmul_chain(on_gpu: bool, length: int, **_: int) -> Peers:
-    return {"right to left": _plain(lambda q, k, v: q @ (k.mT @ v / length))}
+    return {"right to left": plain(lambda q, k, v: q @ (k.mT @ v / length))}
 
 
 def tensor_train(on_gpu: bool, mode: int, **_: int) -> Peers:
     def one_einsum(x: Tensor, *cores: Tensor) -> Tensor:
         return torch.einsum("npqt,upr,rvqs,swt->nuvw", x.view(-1, mode, mode, mode), *cores).flatten(1)
 
-    return {"one einsum": _plain(one_einsum)}
+    return {"one einsum": plain(one_einsum)}
 
 
 def broadcast_sum(on_gpu: bool, **_: int) -> Peers:
-    return {"one einsum": _plain(partial(torch.einsum, "bihd,bjhd->bijh"))}
+    return {"one einsum": plain(partial(torch.einsum, "bihd,bjhd->bijh"))}

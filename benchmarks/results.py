@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 
 from benchmarks.case import Case, Setting
 from fxfuse.device.meters import best_seconds, describe_machine
+from fxfuse.internals.onednn import has_onednn, onednn_packed, onednn_product
 
 FOLDER = Path(__file__).parent / "results"
 
@@ -21,7 +23,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def _rates(setting: Setting) -> dict[str, float]:
-    """Bytes a second in a large copy, and FLOPs a second in a large matmul of each dtype."""
+    """Bytes a second in a large copy, and FLOPs a second in the fastest large matmul of each dtype."""
     device = torch.device(setting.device)
     side, size = {"tiny": (128, 2**16), "cpu": (2048, 2**28), "gpu": (8192, 2**31)}[setting.size]
     source, target = torch.ones(2, size // 4, device=device)
@@ -29,9 +31,11 @@ def _rates(setting: Setting) -> dict[str, float]:
     for dtype in (torch.float32, torch.bfloat16) if setting.on_gpu else (torch.float32,):
         x = torch.randn(side, side, dtype=dtype, device=device)
         runs[dtype_name(dtype)], work[dtype_name(dtype)] = lambda x=x: x @ x, 2 * side**3
-    return {
-        name: work[name] / seconds for name, seconds in best_seconds(runs, device, 4, lambda _: None).items()
-    }
+    if not setting.on_gpu and has_onednn():
+        runs["oneDNN"], work["oneDNN"] = partial(onednn_product, x, onednn_packed(x, side)), 2 * side**3
+    rates = {name: work[name] / each for name, each in best_seconds(runs, device, 8, lambda _: None).items()}
+    rates["float32"] = max(rates["float32"], rates.pop("oneDNN", 0))
+    return rates
 
 
 class Results:

@@ -18,7 +18,7 @@ from fxfuse.planner.machine import machine_for
 
 def _jobs(case: Case, wanted: list[str], missing: list[str]) -> Iterator[Job]:
     """Contenders are timed together, or each with eager if the case is measured apart."""
-    is_slow = case.suite in ("models", "longest")
+    is_slow = case.suite in ("steps", "models", "longest")
     if missing and not case.apart:
         yield Job(case.key, wanted, is_slow)
     elif missing:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from benchmarks.case import OURS, Case, Setting, named_sizes, three_ways
+from benchmarks.case import OURS, Case, Setting, named_sizes, stock_ways
 from benchmarks.kernels import ROWS
 
 # The size that grows, and its first value at the tiny, cpu and gpu sizes.
@@ -23,7 +23,7 @@ GROWTH = {"length": 10, "longest": 10, "side": 10**0.5}  # a grid's length is th
 
 
 def cases(setting: Setting) -> Iterator[Case]:
-    entrants = {OURS: three_ways(setting)[OURS]}
+    entrants = {OURS: stock_ways(setting)[OURS]}
     for name, (axis, *values) in SHORT.items():
         row, short = ROWS[name], values[("tiny", "cpu", "gpu").index(setting.size)]
         for training in row.passes():

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, randn
 
-from benchmarks.case import Case, Setting, Subject, named_sizes, three_ways
+from benchmarks import specialists
+from benchmarks.case import Case, Setting, Subject, named_sizes, stock_ways
 from benchmarks.kernels import FP32, Row
 from fxfuse.measure.step import Contender
 
@@ -88,6 +89,50 @@ def transition(length: int, width: int) -> Subject:
     return Subject(swiglu, (randn(length, length, width), *weights), 24 * length**2 * width**2)
 
 
+def _biased_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    return (q @ k.mT / q.shape[-1] ** 0.5 + bias).softmax(-1) @ v
+
+
+def triangle_attention(length: int, width: int, heads: int) -> Subject:
+    def by_rows(
+        pairs: Tensor,
+        keep: Tensor,
+        inward: Tensor,
+        to_bias: Tensor,
+        outward: Tensor,
+        attend: Contender = _biased_attention,
+    ) -> Tensor:
+        normed = F.layer_norm(pairs, (width,))
+        *qkv, gate = F.linear(normed, inward).unflatten(2, (4, heads, -1)).permute(2, 0, 3, 1, 4)
+        bias = F.linear(normed, to_bias).permute(2, 0, 1) + 1e9 * (keep[:, None, None].to(pairs.dtype) - 1)
+        return F.linear((attend(*qkv, bias) * gate.sigmoid()).transpose(1, 2).flatten(2), outward)
+
+    weights = _weight(4 * width, width), _weight(heads, width), _weight(width, width)
+    inputs = randn(length, length, width), torch.rand(length, length) < 0.9, *weights
+    return Subject(by_rows, inputs, length**2 * width * (10 * width + 4 * length))
+
+
+def additive_attention(batch: int, length: int, width: int) -> Subject:
+    def attend(queries: Tensor, keys: Tensor, score: Tensor) -> Tensor:
+        return ((queries.unsqueeze(2) + keys.unsqueeze(1)).tanh() @ score).softmax(2) @ keys
+
+    return Subject(
+        attend,
+        (randn(batch, length, width), randn(batch, length, width), randn(width) / width**0.5),
+        4 * batch * length**2 * width,
+    )
+
+
+def neighbourhood(batch: int, channels: int, side: int) -> Subject:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        near_k, near_v = (F.unfold(x, 7, padding=3).view(batch, channels, 49, -1) for x in (k, v))
+        weights = (q.view(batch, channels, 1, -1) * near_k / channels**0.5).sum(1, keepdim=True).softmax(2)
+        return (weights * near_v).sum(2)
+
+    inputs = tuple(randn(batch, channels, side, side) for _ in "qkv")
+    return Subject(attend, inputs, 4 * 49 * batch * channels * side**2)
+
+
 def edge_messages(nodes: int, edges: int, width: int) -> Subject:
     def passed(states: Tensor, first: Tensor, second: Tensor, ends: Tensor) -> Tensor:
         hidden = F.silu(F.linear(torch.cat((states[ends[0]], states[ends[1]]), 1), first))
@@ -101,20 +146,31 @@ def edge_messages(nodes: int, edges: int, width: int) -> Subject:
 
 _HEAD = (38, 8, 211), (2048, 256, 32000), (16384, 2048, 128256)
 ROWS = {
-    "token_loss": Row("stream", token_loss, None, *_HEAD),
-    "token_log_probs": Row("stream", token_log_probs, None, *_HEAD),
+    "token_loss": Row("stream", token_loss, specialists.token_loss, *_HEAD),
+    "token_log_probs": Row("stream", token_log_probs, specialists.token_log_probs, *_HEAD),
     "contrastive": Row("stream", contrastive, None, (83, 6), (8192, 128), (65536, 768)),
     "joiner": Row(
         "stream", joiner, None, (2, 23, 11, 6, 41), (4, 256, 64, 128, 1024), (16, 512, 128, 512, 4096)
     ),
     "neighbours": Row(
-        "stream", neighbours, None, (61, 97, 5), (4096, 16384, 64), (16384, 131072, 128), gpu_dtype=FP32
+        "stream",
+        neighbours,
+        specialists.neighbours,
+        (61, 97, 5),
+        (4096, 16384, 64),
+        (16384, 131072, 128),
+        gpu_dtype=FP32,
     ),
-    "kernel_sum": Row("stream", kernel_sum, None, (61,), (8192,), (16384,), gpu_dtype=FP32),
+    "kernel_sum": Row("stream", kernel_sum, specialists.kernel_sum, (61,), (8192,), (16384,), gpu_dtype=FP32),
     "late_interaction": Row(
         "stream", late_interaction, None, (7, 5, 13, 6), (96, 32, 220, 64), (256, 32, 1024, 128)
     ),
-    "transition": Row("stream", transition, None, (23, 8), (384, 64), (1536, 128)),
+    "transition": Row("stream", transition, specialists.transition, (23, 8), (384, 64), (1536, 128)),
+    "triangle_attention": Row(
+        "stream", triangle_attention, specialists.triangle_attention, (23, 8, 2), (256, 64, 4), (768, 128, 4)
+    ),
+    "additive_attention": Row("stream", additive_attention, None, (2, 23, 8), (4, 384, 128), (32, 1024, 256)),
+    "neighbourhood": Row("stream", neighbourhood, None, (2, 4, 11), (4, 32, 96), (64, 32, 128)),
     "edge_messages": Row(
         "stream", edge_messages, None, (19, 311, 6), (10000, 500000, 64), (100000, 8000000, 128)
     ),
@@ -125,7 +181,7 @@ def cases(setting: Setting) -> Iterator[Case]:
     for name, row in ROWS.items():
         sizes = named_sizes(row.builder, getattr(row, setting.size))
         for training in row.passes():
-            goal = None if setting.on_gpu else 0.9 if training else 1.0
-            yield Case(
-                "streams", name, training, row.builder, sizes, row.dtype(setting), three_ways(setting), goal
+            entrants = stock_ways(setting, training) | (
+                row.peers(setting.on_gpu, training) if row.peers else {}
             )
+            yield Case("streams", name, training, row.builder, sizes, row.dtype(setting), entrants)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from benchmarks import attention, kernels, longest, models, scaling, streams, sweep
+from benchmarks import attention, kernels, longest, models, scaling, steps, streams, sweep
 from benchmarks.case import Case, Setting
 
 
 def all_cases(setting: Setting) -> dict[str, Case]:
     return {
         case.key: case
-        for suite in (kernels, attention, streams, scaling, sweep, models, longest)
+        for suite in (kernels, attention, streams, steps, scaling, sweep, models, longest)
         for case in suite.cases(setting)
     }
 

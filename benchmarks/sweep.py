@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from benchmarks.case import COMPILED, OURS, Case, Setting, named_sizes, three_ways
+from benchmarks.case import COMPILED, OURS, Case, Setting, named_sizes, stock_ways
 from benchmarks.kernels import ROWS
 
 SHAPES = {
@@ -70,7 +70,7 @@ def _grown(row: str, sizes: dict[str, int], factor: int) -> dict[str, int]:
 
 def cases(setting: Setting) -> Iterator[Case]:
     """The rows take turns, so that a run that is cut short has met every kind."""
-    entrants = {name: three_ways(setting)[name] for name in (COMPILED, OURS)}
+    entrants = {name: stock_ways(setting)[name] for name in (COMPILED, OURS)}
     for index in range(1 if setting.size == "tiny" else max(map(len, SHAPES.values()))):
         for name, shapes in SHAPES.items():
             if index >= len(shapes):

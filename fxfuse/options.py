@@ -50,6 +50,12 @@ class Options:
     disable: frozenset[str] = frozenset()
     prefer: str = "memory"
     memory_limit: int | None = None
+    mode: str | None = None
+
+    @property
+    def autotunes(self) -> bool:
+        """A plan for a `target` is for a device that is not here to be timed."""
+        return (self.mode or "").startswith("max-autotune") and self.target is None
 
     def for_kind(self, kind: str) -> Options:
         return self
@@ -83,7 +89,7 @@ def parse_options(given: Mapping[str, Any]) -> tuple[Options, CompileOptions]:
     for_inductor = {name: _parse_for_inductor(name, given[name]) for name in given if name not in _PARSERS}
     clean = {name: _PARSERS[name](name, given[name]) for name in given if name in _PARSERS}
     for_torch = {each.name: clean.pop(each.name) for each in fields(CompileOptions) if each.name in clean}
-    return Options(**clean), CompileOptions(**for_torch, options=for_inductor)
+    return Options(**clean, mode=for_torch.get("mode")), CompileOptions(**for_torch, options=for_inductor)
 
 
 def flattened(given: Mapping[str, Any]) -> dict[str, Any]:

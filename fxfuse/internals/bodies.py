@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -14,10 +14,13 @@ import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
 from torch._dynamo.convert_frame import compile_lock
+from torch._functorch import config as autograd_config
 from torch._guards import TracingContext, tracing
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import _disable_current_modes
 
+from fxfuse.internals.autograd import without_autocast
 from fxfuse.internals.compiler import compile_with_inductor
 from fxfuse.internals.fakes import new_fake_mode
 from fxfuse.internals.symbols import Symbols
@@ -47,6 +50,17 @@ def in_clean_thread(make: Callable[[], Made]) -> Made:
     return outcome.result()
 
 
+@contextmanager
+def outside_the_compile() -> Iterator[None]:
+    """For a backend that runs real code, and compiles it under the lock that its own thread holds."""
+    # A checkpoint around the caller must not count these tensors among its own.
+    unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+    # A backward that is compiled on its first call would take the caller's compile for its own.
+    at_once = autograd_config.patch(force_non_lazy_backward_lowering=True)
+    with tracing(None), _disable_current_modes(), without_autocast(), torch.enable_grad(), unhooked, at_once:
+        yield
+
+
 def rounding_as_eager() -> AbstractContextManager[None]:
     """While tracing and compiling. Inductor otherwise keeps 16-bit values in fp32 between fused ops."""
     from torch._inductor import config
@@ -69,8 +83,11 @@ class Tracing:
         ]
 
     def tensor(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+        return self.made(lambda: torch.empty(shape, dtype=dtype, device=device))
+
+    def made(self, make: Callable[[], Tensor]) -> Tensor:
         with self._mode:
-            return torch.empty(shape, dtype=dtype, device=device)
+            return make()
 
     def traced(
         self, function: Callable[[Any, Any], Any], tensors: Sequence[Tensor], table: Mapping[Any, Any]

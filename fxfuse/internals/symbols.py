@@ -71,6 +71,10 @@ class Symbols:
             else self._environment.create_symintnode(size, hint=self.example(size))
         )
 
+    def passed(self, number: Any) -> Any:
+        """A number of Python's or a symbolic one of torch's, as new code passes it on."""
+        return number
+
     def guard(self, fact: sympy.Basic) -> None:
         """Makes the compiled code valid only while a fact of the example holds."""
         if fact is not sympy.true and not self._environment.evaluate_expr(fact):
@@ -106,6 +110,19 @@ class Symbols:
     def guards(self) -> Iterator[sympy.Basic]:
         for guard in self._environment.guards:
             yield self._environment.replace(guard.expr)
+
+
+class ExampleSymbols(Symbols):
+    """For new code that runs at the example's sizes alone."""
+
+    def __init__(self, symbols: Symbols) -> None:
+        super().__init__(symbols._environment)
+
+    def scalar(self, size: Size) -> Any:
+        return self.example(size)
+
+    def passed(self, number: Any) -> Any:
+        return self.example(expression_of(number))
 
 
 class GrownSizes:

@@ -26,6 +26,7 @@ from fxfuse.passes.prove.facts import DependsOnData
 from fxfuse.passes.shape_prop import EfficientShapeProp, fake_of
 from fxfuse.passes.site import Applied, GraphRule, Proposal, Rule, Site, Sweep
 from fxfuse.passes.source import caller_of, module_of, source_of
+from fxfuse.passes.tuning.race import TIMED_KINDS, fastest
 from fxfuse.planner.choice import Trade
 
 _PINNED = "the proof holds for these sizes only, so other sizes compile again"
@@ -174,12 +175,15 @@ class Driver:
         self.assumed += site.facts.assumed
 
     def _try(self, kind: str, rule: Rule, site: Site, findings: Findings) -> None:
+        site.times_close_calls = site.options.autotunes and kind in TIMED_KINDS
         try:
             proposal = rule(site)
             if not proposal and site.facts.gave_up:
                 raise Decline(_GAVE_UP)
             if proposal and not proposal.writes and not site.can_replace():
                 raise Decline(_KEEPS_GRADIENT if site.keeps_gradient() else _SHARES_MEMORY, proposal.op)
+            if proposal and site.times_close_calls:
+                proposal = fastest(site, proposal)
         except Decline as decline:
             where = source_of(decline.op.node if decline.op else site.node)
             is_cut_short = site.facts.gave_up and decline.reason != _GAVE_UP

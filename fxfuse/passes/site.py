@@ -39,6 +39,7 @@ class Proposal:
     notes: tuple[str, ...] = ()
     plans: tuple[object, ...] = ()  # of the contractions or the stream that it computes
     writes: tuple[Op, ...] = ()  # writes in place that go, since `build` makes the same change
+    rivals: tuple[Proposal, ...] = ()  # other code for the same value, for where the site `times_close_calls`
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class Site:
         self.ops, self.mode = self.flow.ops_of(node), self.flow.modes[node]
         self.facts = Facts(sweep.symbols)
         self.reader = Reader(self.mode, self.facts, value)
+        self.times_close_calls = False
+        self.close_call: Trade | None = None  # one that `gains` has left for a timing to settle
 
     @staticmethod
     def at(sweep: Sweep, node: Node) -> Site | None:
@@ -120,9 +123,11 @@ class Site:
     def gains(self, before: Cost, after: Cost) -> bool:
         budget = self.options.memory_budget
         meets_budget = budget is not None and after.scratch_bytes <= budget < before.scratch_bytes
-        return (
-            self.options.force or meets_budget or Trade(before, after, self.machine).pays(self.options.prefer)
-        )
+        if self.options.force or meets_budget:
+            return True
+        trade = Trade(before, after, self.machine)
+        self.close_call = trade if self.times_close_calls and trade.is_close else None
+        return bool(self.close_call) or trade.pays(self.options.prefer)
 
     def require_gain(self, before: Cost, after: Cost, op: Op | None = None) -> None:
         if not self.gains(before, after):

@@ -10,9 +10,16 @@ from fxfuse.planner.machine import Machine
 from fxfuse.units import MIB, in_bytes, in_seconds
 
 _LEAST_GAIN, _LEAST_GAIN_SECONDS = 0.2, 20e-6  # a smaller one is within the model's error
+_MOST_ERROR = 3  # an estimate is rarely off by a larger factor
 WORTH_SAVING_AT_NO_COST = 32 * MIB
 WORTH_SOME_TIME, _MOST_SLOWDOWN = 64 * MIB, 1.5
 _SAVED_SHARE = 8  # what is saved adds up over layers, so it may grow only by this fraction of a block
+
+
+def are_close(first: Cost, second: Cost) -> bool:
+    """Whether only a timing can tell which is faster."""
+    least, most = sorted((first.seconds, second.seconds))
+    return _LEAST_GAIN_SECONDS < most < _MOST_ERROR * least
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,10 @@ class Trade:
     def is_faster(self) -> bool:
         gain = self.before.seconds - self.after.seconds
         return gain >= max(_LEAST_GAIN * self.before.seconds, _LEAST_GAIN_SECONDS)
+
+    @property
+    def is_close(self) -> bool:
+        return are_close(self.before, self.after) and not self.raises_the_peak
 
     def _halves_memory(self, least_bytes: int) -> bool:
         return any(before >= max(2 * after, after + least_bytes) for before, after in self._memory)

@@ -11,6 +11,12 @@ from fxfuse.units import in_bytes, in_flops, in_seconds
 
 _REUSED_BYTES = 32 * 2**20  # glibc maps a larger block afresh each time
 VECTOR_LENGTH, _NARROW_SLOWDOWN, _PACKING_SLOWDOWN = 16, 5, 1.5
+_FEW_ROWS, _FEW_ROWS_SLOWDOWN, _LONE_VECTOR_SLOWDOWN = 8, 4, 2  # BLAS shares such work badly among threads
+_SHORTEST_RUN = 8  # elements that must stay together for a compiled copy to run at full speed
+# Measured on eager's copies for a CPU. The shares are of the machine's `transpose_slowdown`.
+_RUN_OVERHEAD, _SHORT_RUN_SHARE = 14, 0.65
+_FAR, _NEAR_SHARE, _FAR_SHARE = 33, 0.55, 0.8
+_ALIASING_STRIDE, _ALIASING_SHARE = 256, 1.8  # all its reads fall into a few sets of the cache
 
 
 @dataclass(frozen=True)
@@ -74,11 +80,21 @@ def temporary_copy_cost(machine: Machine, size_bytes: int) -> Cost:
     return loop_cost(machine, size_bytes, size_bytes) + holding(size_bytes)
 
 
-def copy_cost(machine: Machine, read_bytes: int, written_bytes: int, transposes: bool) -> Cost:
-    # Inductor transposes in tiles, and eager does not.
-    slowdown = machine.transpose_slowdown ** (0.5 if machine.fuses else 1) if transposes else 1
-    extra = (slowdown - 1) * (read_bytes + written_bytes) / machine.bandwidth
+def copy_cost(machine: Machine, read_bytes: int, written_bytes: int, run: int, stride: int = _FAR) -> Cost:
+    """`run` elements stay together. Where none do, those written side by side are read `stride` apart."""
+    extra = (copy_slowdown(machine, run, stride) - 1) * (read_bytes + written_bytes) / machine.bandwidth
     return loop_cost(machine, read_bytes, written_bytes) + Cost(extra)
+
+
+def copy_slowdown(machine: Machine, run: int, stride: int) -> float:
+    slowdown = machine.transpose_slowdown
+    if machine.fuses or machine.on_gpu:  # Inductor transposes in tiles, and eager does not
+        return float(slowdown ** (0.5 if machine.fuses else 1)) if run < _SHORTEST_RUN else 1
+    if run > 1:
+        return min(1 + _RUN_OVERHEAD / run, slowdown * _SHORT_RUN_SHARE)
+    if stride % _ALIASING_STRIDE == 0:
+        return slowdown * _ALIASING_SHARE
+    return slowdown * (_FAR_SHARE if stride >= _FAR else _NEAR_SHARE)
 
 
 def matmul_cost(
@@ -91,10 +107,15 @@ def matmul_cost(
     arithmetic, traffic = padded / machine.matmul_rate(dtype), moved / machine.bandwidth
     if machine.on_gpu:
         busy = max(arithmetic, traffic)
-    elif batch == 1 and 1 in (rows, columns) and depth > 1:  # BLAS streams the matrix past a vector
-        busy = traffic
+    elif 1 in (rows, columns) and depth > 1 and (batch == 1 or (rows == 1 and not machine.fuses)):
+        # BLAS streams the matrix past a vector, as fast as one of Inductor's loops would.
+        busy = traffic * (1 if machine.fuses else _LONE_VECTOR_SLOWDOWN if batch == 1 else _PACKING_SLOWDOWN)
     else:  # a CPU packs its operands first, and runs its vectors along the columns
-        is_narrow = columns < min(rows, VECTOR_LENGTH) and batch * columns > 1
-        busy = arithmetic + traffic * (_NARROW_SLOWDOWN if is_narrow else _PACKING_SLOWDOWN)
+        slowdown = _PACKING_SLOWDOWN
+        if columns < min(rows, VECTOR_LENGTH) and batch * columns > 1:
+            slowdown = _NARROW_SLOWDOWN
+        elif batch == 1 and rows <= _FEW_ROWS < depth and not machine.fuses:
+            slowdown = _FEW_ROWS_SLOWDOWN
+        busy = arithmetic + traffic * slowdown
     seconds = machine.launch_seconds + busy + _allocation_seconds(machine, written)
     return Cost(seconds, 2 * batch * rows * columns * depth)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import permutations, takewhile
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 import opt_einsum
 
-from fxfuse.planner.cost import VECTOR_LENGTH, Cost, copy_cost, loop_cost, matmul_cost
+from fxfuse.planner.cost import VECTOR_LENGTH, Cost, copy_cost, copy_slowdown, loop_cost, matmul_cost
 from fxfuse.planner.machine import Machine
 from fxfuse.planner.network import Labels, Network
 from fxfuse.planner.orders import Order, candidate_orders
@@ -22,7 +23,6 @@ _LOOP_MARGIN = 3  # a loop of Inductor's reaches its rate only in a good layout
 _UNROLLED_SUM, _UNROLLED_SLOWDOWN = 8, 5  # a sum of fewer terms is written out, and gathers each of them
 _STRIDED_SLOWDOWN = {False: 30, True: 4}  # where no axis gives whole vectors, by whether it is on a GPU
 _CACHED_BYTES = 4 * 2**20
-_SHORTEST_RUN = 8  # elements that must stay together for a copy to run at full speed
 
 
 class Groups(NamedTuple):
@@ -172,6 +172,8 @@ class _Builder:
                 for b in self._layouts(small)
             ]
             cost, groups, copied, a, b = min(options, key=lambda option: option[0].seconds)
+            if self._is_faster_in_two_loops(large, small, kept, space, cost):
+                return self._loop((self._loop((large, small), space, space),), kept, space)
             may_loop = self.machine.fuses and not self.only_matmuls  # eager would store every product
             looped = self.loop_cost((large, small), kept, space)
             is_faster = not may_loop or cost.seconds <= _LOOP_MARGIN * looped.seconds
@@ -182,8 +184,28 @@ class _Builder:
                 straight, flipped = self._orientations(groups)
                 step = step.transposed() if flipped.seconds < straight.seconds else step
                 return self._add(step, cost, copied, may_flip=flipped.seconds == straight.seconds)
-        is_last = set(kept) == set(self.network.output) and kept == space
+        # Eager lays a product out like its larger factor, unless that lacks a label.
+        is_free = self.machine.fuses or len(space) > len(own)
+        is_last = set(kept) == set(self.network.output) and kept == space and is_free
         return self._loop((large, small), *((self.network.output,) * 2 if is_last else (kept, space)))
+
+    def _is_faster_in_two_loops(
+        self, large: int, small: int, kept: Labels, space: Labels, matmul: Cost
+    ) -> bool:
+        """Eager can multiply and then sum, where a matmul would first have to transpose as large a tensor."""
+        own, other = self.tensors[large].labels, self.tensors[small].labels
+        if (
+            self.machine.fuses
+            or self.only_matmuls
+            or space != own
+            or not (own[-1] in other and own[-1] in kept)
+        ):
+            return False
+        product = self.loop_cost((large, small), space, space)
+        total = self.loop_cost((large,), kept, space)
+        disorder = self._disorder([self.tensors[large], self.tensors[small]], space)
+        slowdown = copy_slowdown(self.machine, self.network.count(takewhile(kept.__contains__, own[::-1])), 1)
+        return product.seconds + disorder.seconds + total.seconds * slowdown < matmul.seconds
 
     def finish(self, order: Order, number: int) -> Plan:
         network, tally, last = self.network, self.tally, self.tensors[number]
@@ -221,11 +243,17 @@ class _Builder:
 
     def _copy_cost(self, tensor: _Tensor, old: Labels = (), new: Labels = ()) -> Cost:
         """From one layout to another."""
-        run = [label for label, _ in takewhile(lambda pair: pair[0] == pair[1], zip(old[::-1], new[::-1]))]
-        transposes = old != new and self.network.count(run) < _SHORTEST_RUN
-        return copy_cost(
-            self.machine, self._read_bytes(tensor), self.network.bytes(tensor.labels), transposes
+        size = self.network.bytes(tensor.labels)
+        return copy_cost(self.machine, self._read_bytes(tensor), size, *self._run_and_stride(old, new))
+
+    def _run_and_stride(self, old: Labels, new: Labels) -> tuple[int, int]:
+        old, new = (
+            tuple(label for label in labels if self.network.sizes[label] > 1) for labels in (old, new)
         )
+        if old == new:
+            return sys.maxsize, 1
+        run = [label for label, _ in takewhile(lambda pair: pair[0] == pair[1], zip(old[::-1], new[::-1]))]
+        return self.network.count(run), self.network.count(old[old.index(new[-1]) + 1 :])
 
     def _gradients(self, numbers: tuple[int, ...]) -> int:
         return sum(self.tensors[number].trains for number in numbers)
@@ -304,7 +332,8 @@ class _Builder:
         tensors = [self.tensors[number] for number in numbers]
         if not self.machine.fuses:
             copied = [self.network.bytes(x.labels) for x in tensors if x.unstored is not None]
-            return self._add(PlanStep(numbers, kept), self.loop_cost(numbers, kept, space), copied)
+            cost = self.loop_cost(numbers, kept, space) + self._disorder(tensors, space)
+            return self._add(PlanStep(numbers, kept), cost, copied)
         if kept != space:
             return self._add(PlanStep(numbers, kept), self.loop_cost(numbers, kept, space), [])
         flops = self.network.count(space)
@@ -314,6 +343,17 @@ class _Builder:
         read, held = sum(map(self._read_bytes, tensors)), sum(x.held for x in tensors)
         self.tensors.append(_Tensor(kept, bool(self._gradients(numbers)), read, held))
         return len(self.tensors) - 1
+
+    def _disorder(self, tensors: list[_Tensor], space: Labels) -> Cost:
+        """What an eager loop loses on a factor that lies in another order, or that ends its runs early."""
+        slowdown = max(self._slowdown_by(tensor.labels, space) for tensor in tensors) if space else 1
+        return Cost((slowdown - 1) * self.network.bytes(space) / self.machine.bandwidth)
+
+    def _slowdown_by(self, labels: Labels, space: Labels) -> float:
+        is_read_along = space[-1] in labels
+        alike = self.network.count(takewhile(lambda label: (label in labels) == is_read_along, space[::-1]))
+        run, stride = self._run_and_stride(labels, tuple(label for label in space if label in labels))
+        return copy_slowdown(self.machine, min(run, alike) if is_read_along else alike, stride)
 
     def _add(self, step: PlanStep, cost: Cost, copied: list[int], may_flip: bool = False) -> int:
         tally = self.tally

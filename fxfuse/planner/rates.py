@@ -60,13 +60,20 @@ def _measured_once(name: str, device: torch.device, measure: Callable[[], Any]) 
         return None
     name += f" {torch.backends.cuda.matmul.fp32_precision}" * (device.type == "cuda")
     key = name, device, torch.get_num_threads()
-    if key not in _known and _is_present(device) and not is_capturing(device):
+    if key not in _known and can_time(device):
         with suppress(torch.OutOfMemoryError), plain_execution():
             if (found := store.recall(device, name)) is None:
                 found = measure()
                 store.remember(device, name, found)
             _known[key] = found
     return _known.get(key)
+
+
+def can_time(device: torch.device) -> bool:
+    """Not where results must repeat, since a timing may come out otherwise next time."""
+    return (
+        not torch.are_deterministic_algorithms_enabled() and _is_present(device) and not is_capturing(device)
+    )
 
 
 def _is_present(device: torch.device) -> bool:

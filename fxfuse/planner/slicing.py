@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fxfuse.planner.blocks import count_of
-from fxfuse.planner.cost import Cost, loop_cost
+from fxfuse.planner.cost import Cost, copy_slowdown, loop_cost
 from fxfuse.planner.design import fastest_within
 from fxfuse.planner.machine import Machine
 from fxfuse.planner.network import Network
@@ -16,7 +16,9 @@ from fxfuse.planner.plan import Plan, plan_for, ranked_plans
 
 _MOST_FLOPS = 2  # times those of the unsliced plan
 _MOST_BLOCKS = 2**16
-_ORDERS_TRIED = 3
+_CACHE_LINE_BYTES = 64
+_ORDERS_TRIED = 6
+_WEIGHTS_OF_TIME = (0.1, 1, 2, 3, 5, 10)
 
 
 @dataclass(frozen=True)
@@ -44,30 +46,35 @@ def _slicings(network: Network, machine: Machine) -> tuple[Slicing, ...]:
     plans = ranked_plans(network, machine)
     most_flops = _MOST_FLOPS * plans[0].cost.flops
     cheap = [plan for plan in plans if plan.cost.flops <= most_flops][:_ORDERS_TRIED]
-    return tuple(slicing for plan in cheap for slicing in _halvings(plan, machine, most_flops))
+    level = [(plan, _sliced(plan, network.sizes, machine)) for plan in cheap]
+    found: list[Slicing] = []
+    while level:  # each has one more halving than the last
+        found += [slicing for _, slicing in level]
+        cuts = {(whole, sizes): None for whole, slicing in level for sizes in _halvings(slicing)}
+        options = ((whole, _sliced(whole, sizes, machine)) for whole, sizes in cuts)
+        level = _most_promising(
+            [x for x in options if x[1].cost.flops <= most_flops and x[1].blocks <= _MOST_BLOCKS]
+        )
+    return tuple(found)
 
 
-def _halvings(whole: Plan, machine: Machine, most_flops: int) -> Iterator[Slicing]:
-    """Each halves the label that frees the most memory for the time that it adds."""
-    current = _sliced(whole, whole.network.sizes, machine)
-    while True:
-        yield current
-        sizes, before = current.plan.network.sizes, current.cost
-        halved = ((*sizes[:n], (size + 1) // 2, *sizes[n + 1 :]) for n, size in enumerate(sizes) if size > 1)
-        options = [
-            option
-            for option in (_sliced(whole, smaller, machine) for smaller in halved)
-            if option.cost.flops <= most_flops and option.blocks <= _MOST_BLOCKS
-        ]
-        if not options:
-            return
-        current = max(options, key=lambda option: _worth(before, option.cost))
+def _halvings(slicing: Slicing) -> Iterator[tuple[int, ...]]:
+    sizes = slicing.plan.network.sizes
+    return ((*sizes[:n], (size + 1) // 2, *sizes[n + 1 :]) for n, size in enumerate(sizes) if size > 1)
 
 
-def _worth(before: Cost, after: Cost) -> float:
-    """Negative for a first cut that adds copies of the blocks, which only later cuts make up for."""
-    freed = 1 - after.temporary_bytes / max(before.temporary_bytes, 1)
-    return freed / (max(after.seconds / before.seconds - 1, 0.0) + 0.02) if freed > 0 else freed
+def _most_promising(options: list[tuple[Plan, Slicing]]) -> list[tuple[Plan, Slicing]]:
+    """The best by each of several weights of time against memory."""
+
+    def price(weight: float, option: tuple[Plan, Slicing]) -> float:
+        cost = option[1].cost
+        return weight * math.log(cost.seconds) + math.log(cost.scratch_bytes + cost.temporary_bytes + 1)
+
+    kept, rest = [], list(options)
+    for weight in _WEIGHTS_OF_TIME[: len(options)]:
+        rest.sort(key=functools.partial(price, weight))
+        kept.append(rest.pop(0))
+    return kept
 
 
 def _sliced(whole: Plan, sizes: tuple[int, ...], machine: Machine) -> Slicing:
@@ -85,6 +92,7 @@ def _sliced(whole: Plan, sizes: tuple[int, ...], machine: Machine) -> Slicing:
         if len(labels) > 2 and any(counts[label] > 1 for label in labels)
     )
     each = plan.cost + loop_cost(machine, result * (1 + sums_blocks), result)
+    each += _for_gaps(plan, counts, machine)
     cost = Cost(
         each.seconds * blocks,
         each.flops * math.prod(network.sizes) // math.prod(sizes),
@@ -92,3 +100,19 @@ def _sliced(whole: Plan, sizes: tuple[int, ...], machine: Machine) -> Slicing:
         each.scratch_bytes + held,
     )
     return Slicing(plan, blocks, cost)
+
+
+def _for_gaps(block: Plan, counts: list[int], machine: Machine) -> Cost:
+    """A block lies in short runs within its tensor, and a matmul copies it to merge a dim that is cut."""
+    network, passes = block.network, 0.0
+    for number, labels in enumerate((*network.operands, network.output)):
+        if cut := [place for place, label in enumerate(labels) if counts[label] > 1]:
+            groups = [x for step in block.steps if number in step.tensors for x in step.groups or ()]
+            is_copied = number < len(network.operands) and any(
+                counts[label] > 1 for group in groups for label in group[1:] if label in labels
+            )
+            run = network.count(labels[cut[-1] :])
+            slowdown = copy_slowdown(machine, run, counts[labels[-1]])
+            unread = max(_CACHE_LINE_BYTES / (run * network.dtype.itemsize) - 1, 0)
+            passes += (2 * is_copied + slowdown - 1 + unread) * network.bytes(labels)
+    return Cost(passes / machine.bandwidth)

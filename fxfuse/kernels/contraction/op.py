@@ -81,8 +81,10 @@ def _contract(
         parts = (_run_block(plan, operands, place | part) for part in _blocks(network, plan, summed))
         if all(plan.network.sizes[label] == network.sizes[label] for label in summed):
             target.copy_(next(parts))
+        elif dtype == accumulator_for(work) and target.is_contiguous():
+            _sum(parts, target.zero_())
         else:
-            target.copy_(_sum(parts, target, accumulator_for(work)))
+            target.copy_(_sum(parts, target.new_zeros(target.shape, dtype=accumulator_for(work))))
     return out
 
 
@@ -96,8 +98,7 @@ def _run_block(plan: Plan, operands: list[Tensor], block: dict[int, slice]) -> T
     return run_plan(plan, parts)
 
 
-def _sum(parts: Iterator[Tensor], like: Tensor, dtype: torch.dtype) -> Tensor:
-    total = like.new_zeros(like.shape, dtype=dtype)
+def _sum(parts: Iterator[Tensor], total: Tensor) -> Tensor:
     for part in parts:
         total += part
         del part  # before the next is made

@@ -57,6 +57,8 @@ def _matmul(left: Named, right: Named, groups: Groups) -> Tensor:
         tensor = arranged(*named, [label for part in parts for label in part])
         if not all(len(part) == 1 for part in parts):
             tensor = tensor.reshape([math.prod(map(sizes.__getitem__, part)) for part in parts])
+        if batch and named[1][-1] in groups.batch:  # BLAS would gather each matrix by itself
+            tensor = tensor.contiguous()
         return tensor.transpose(-1, -2) if is_flipped else tensor
 
     multiply = torch.bmm if batch else torch.mm

@@ -20,13 +20,15 @@ from fxfuse.passes.lift.assembly import GATHERS
 from fxfuse.passes.lift.pointwise import SCALINGS
 from fxfuse.passes.lift.products import MATMULS, REDUCTIONS
 from fxfuse.passes.lift.request import LIFTERS, Request
+from fxfuse.passes.lift.views import RESHAPES
 from fxfuse.passes.prove.facts import Facts
 from fxfuse.passes.site import Site
-from fxfuse.planner.cost import Cost, loop_cost
+from fxfuse.planner.cost import Cost, copy_cost, loop_cost
 from fxfuse.planner.network import Labels, Network
 from fxfuse.planner.plan import becomes_a_loop, groups_of, plan_for, ranked_plans
 
-_BILINEAR_SLOWDOWN = 2  # torch loops over its outputs
+# Torch loops over the outputs of `bilinear`, and does not choose layouts for the steps of an einsum.
+_UNPLANNED_SLOWDOWN = {"bilinear": 2, "einsum": 1.25}
 _BATCHED = ("bmm", "matmul", "einsum")
 _LIBRARY_WORDS = ("::", "conv", "attention", "sort", "topk", "cumsum", "cdist", "scatter")
 
@@ -154,6 +156,8 @@ def _steps(site: Site, op: Op) -> int:
 def _loop_cost(site: Site, op: Op, reads: list[Value], is_stored: bool) -> Cost:
     read = sum(_bytes(site, value) for value in reads)
     cost = loop_cost(site.machine, read, _bytes(site, op.result) * is_stored, _steps(site, op))
+    if op.name in RESHAPES and not site.machine.fuses and _changes_the_innermost_dim(op):
+        cost = copy_cost(site.machine, read, _bytes(site, op.result), run=1)
     if not is_stored:
         cost = replace(cost, seconds=cost.seconds - site.machine.launch_seconds)
     trained = [value for value in op.reads if site.needs_grad(value)]
@@ -163,6 +167,14 @@ def _loop_cost(site: Site, op: Op, reads: list[Value], is_stored: bool) -> Cost:
     if is_stored and any(_count(site, value) < _count(site, op.result) for value in trained):
         cost += loop_cost(site.machine, _bytes(site, op.result), 0)
     return cost
+
+
+def _changes_the_innermost_dim(copy: Op) -> bool:
+    old, new = (
+        [size_of(stride) for size, stride in zip(x.shape, x.fake.stride()) if size != 1][-1:]
+        for x in (copy.first, copy.result)
+    )
+    return new == [1] != old
 
 
 def _network_of_call(site: Site, op: Op) -> Network | None:
@@ -178,6 +190,17 @@ def _network_of_call(site: Site, op: Op) -> Network | None:
         batch = axes_in(result.index[:-2])
         return _with_whole_batch(network, tuple(axis_of.index(axis) for axis in batch if axis in axis_of))
     return network
+
+
+def copies_a_broadcast(op: Op) -> bool:
+    """Whether an operand is the same along some of a matmul's batch dims, so that torch may copy it."""
+    if op.name not in _BATCHED or len(op.reads) != 2 or min(x.ndim for x in op.reads) < 3:
+        return False
+    dims = (pair for x in op.reads for pair in zip(x.shape, map(size_of, x.fake.stride())))
+    if any(size != 1 and stride == 0 for size, stride in dims):
+        return True
+    batch = sum(size != 1 for size in op.result.shape[:-2])
+    return op.name == "matmul" and any(0 < sum(size != 1 for size in x.shape[:-2]) < batch for x in op.reads)
 
 
 def _with_whole_batch(network: Network, batch: Labels) -> Network:
@@ -196,7 +219,7 @@ def _matmul_cost(site: Site, op: Op, stored_reads: list[Value]) -> Cost:
     if count > 2 and (op.name == "bilinear" or is_unplanned_einsum(site, op)):
         order = tuple((count + n - 2 if n > 1 else 0, n) for n in range(1, count))
         cost = plan_for(network, order, site.machine, only_matmuls=True).cost
-        return replace(cost, seconds=cost.seconds * (_BILINEAR_SLOWDOWN if op.name == "bilinear" else 1))
+        return replace(cost, seconds=cost.seconds * _UNPLANNED_SLOWDOWN[op.name])
     if len(stored_reads) < len(op.reads):  # it is a loop, with the making of an operand fused into it
         read, flops = sum(_bytes(site, x) for x in stored_reads), 2 * network.count(range(len(network.sizes)))
         return loop_cost(site.machine, read, _bytes(site, op.result), flops)

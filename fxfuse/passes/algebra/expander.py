@@ -11,9 +11,16 @@ from fxfuse.ir.terms import Element, Pointwise, Term
 from fxfuse.ir.values import Op
 from fxfuse.kernels.dtypes import holds
 from fxfuse.passes.algebra.product import Product, product_of
-from fxfuse.passes.algebra.sources import TOTALS, Source, rounds_on_purpose, source_of_value
+from fxfuse.passes.algebra.sources import (
+    TOTALS,
+    Source,
+    is_far_larger_than_its_parts,
+    rounds_on_purpose,
+    source_of_value,
+)
 from fxfuse.passes.lift.filled import filled_by_slices
 from fxfuse.passes.lift.pointwise import CASTS, SCALINGS
+from fxfuse.passes.lift.request import replaced
 from fxfuse.passes.lift.views import BROADCASTS
 from fxfuse.passes.site import Site
 
@@ -23,7 +30,7 @@ _MOST_FACTORS_TO_SLICE = 16  # each one's gradient is planned and sliced on its 
 
 
 class Expander:
-    """Looks only through values that have no other reader, and whose dtype is no narrower than the site's."""
+    """Looks through values whose dtype is no narrower than the site's, by default if they have one reader."""
 
     def __init__(self, site: Site) -> None:
         self.site, self.dtype = site, site.value.dtype
@@ -34,10 +41,12 @@ class Expander:
         reader = None if is_root else self.site.flow.ops[element.time]
         return source_of_value(self.site, element.value, element.time, reader)
 
-    def opened(self, element: Element, names: Collection[str]) -> tuple[Term, tuple[Op, ...]] | None:
+    def opened(
+        self, element: Element, names: Collection[str], may_be_shared: bool = False
+    ) -> tuple[Term, tuple[Op, ...]] | None:
         """The term of the op that computes the element, if it has one of these names, and the ops passed."""
         source = self.source(element)
-        if source.op is None or source.name not in names or source.other_reader:
+        if source.op is None or source.name not in names or (source.other_reader and not may_be_shared):
             return None
         ops = (*source.moves, source.op)
         if not all(holds(op.result.dtype, self.dtype) for op in ops):
@@ -49,29 +58,36 @@ class Expander:
         term = moved and self.site.reader.define(moved)
         return None if term is None else (term, ops)
 
-    def before_moves(self, element: Element, moves: tuple[Op, ...]) -> Element | None:
+    def before_moves(self, element: Element, moves: tuple[Op, ...], is_exact: bool = False) -> Element | None:
+        """`is_exact` says that no cast can round the element, as for zeros and ones."""
         for move in moves:
             term = self.site.reader.define(element)
-            if move.name in CASTS and isinstance(term, Pointwise) and not rounds_on_purpose(move):
+            if (
+                move.name in CASTS
+                and isinstance(term, Pointwise)
+                and (is_exact or not rounds_on_purpose(move))
+            ):
                 term = term.operands[0]
             if not isinstance(term, Element):
                 return None
             element = term
         return element
 
-    def step(self, element: Element) -> Product | None:
+    def step(self, element: Element, may_be_shared: bool = False) -> Product | None:
         """The product that one op made the element from."""
-        found = self.opened(element, PRODUCTS)
+        found = self.opened(element, PRODUCTS, may_be_shared)
         product = found and product_of(found[0])
         if found and product and product.factors and product.is_usable:
             return replace(product, ops=found[1])
         return None
 
-    def expanded(self, product: Product, through_sums: bool = True) -> Product:
+    def expanded(self, product: Product, through_sums: bool = True, least_count: int = 0) -> Product:
+        """Factors of fewer elements than `least_count` stay whole."""
         place = 0
         while place < len(product.factors):
             factor = product.factors[place]
-            inner = self.step(factor) if len(product.factors) < self._most_factors else None
+            is_small = least_count and self.site.count(factor.axes) < least_count
+            inner = None if is_small or len(product.factors) >= self._most_factors else self.step(factor)
             if (
                 inner
                 and (through_sums or not inner.loops)
@@ -82,6 +98,22 @@ class Expander:
                 product = product.times(self.narrowest(factor), place)
                 place += 1
         return product
+
+    def repeated(self, product: Product, place: int) -> Product | None:
+        """Merges a factor that has other readers too, as far back as the tensors are as large."""
+        factor = product.factors[place]
+        inner = self.step(factor, may_be_shared=True) if self.is_worth_repeating(product, place) else None
+        merged = inner and product.times(
+            self.expanded(inner, least_count=self.site.count(factor.axes)), place
+        )
+        return merged if merged and merged.is_usable else None
+
+    def is_worth_repeating(self, product: Product, place: int) -> bool:
+        source, others = self.source(product.factors[place]), replaced(product.factors, place)
+        if not (source.other_reader and is_far_larger_than_its_parts(self.site, source)):
+            return False
+        # To multiply out the square of a sum would bring in cancellation.
+        return all(self.source(x).op is not source.op for x in (*others, *product.divisors))
 
     def narrowest(self, element: Element) -> Product:
         """A factor as it was before it was broadcast."""

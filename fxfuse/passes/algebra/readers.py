@@ -42,3 +42,8 @@ def keepers_of(
 def other_reader(site: Site, ops: Iterable[Op], ends: Collection[Op] = ()) -> Op | None:
     """The first that would keep any of the ops."""
     return min(filter(None, keepers_of(site, ops, ends).values()), key=lambda op: op.time, default=None)
+
+
+def spared(site: Site, ops: Iterable[Op]) -> list[Op]:
+    """Those that go with the site's value. The rest stay for their other readers."""
+    return [op for op, keeper in keepers_of(site, ops).items() if keeper is None]

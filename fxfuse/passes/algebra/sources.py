@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from fxfuse.ir.sizes import product
 from fxfuse.ir.values import Op, Value
 from fxfuse.kernels.dtypes import holds
 from fxfuse.passes.algebra.readers import readers_of
@@ -16,6 +17,7 @@ from fxfuse.passes.site import Site
 
 TOTALS = frozenset((*MATMULS, *REDUCTIONS))
 _DEPTH = 12
+_FAR_LARGER = 2
 
 
 class Source(NamedTuple):
@@ -59,6 +61,18 @@ def scales_a_total(site: Site, source: Source, depth: int = _DEPTH) -> bool:
     if source.name in SCALINGS:
         return any(scales_a_total(site, inner, depth - 1) for inner in sources_of(site, source.op))
     return source.name in TOTALS
+
+
+def is_far_larger_than_its_parts(site: Site, source: Source, depth: int = _DEPTH) -> bool:
+    """As an outer product is, perhaps scaled. Each of its readers may do better to read the parts."""
+    if source.op is None or not source.op.reads or not depth:
+        return False
+    own, *parts = (site.facts.example(product(x.shape)) for x in (source.op.result, *source.op.reads))
+    if own >= _FAR_LARGER * max(parts):
+        return True
+    inner = sources_of(site, source.op)[parts.index(max(parts))]
+    is_scaled = source.name in SCALINGS and not inner.other_reader
+    return is_scaled and is_far_larger_than_its_parts(site, inner, depth - 1)
 
 
 def rounds_on_purpose(cast: Op) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 import torch
 
 from fxfuse.ir.conditions import FALSE, TRUE, Condition, all_of, any_of, either, negation
-from fxfuse.ir.terms import Choice, Element, Pointwise, Term
+from fxfuse.ir.terms import Choice, Element, Pointwise, Term, is_literal_zero
 from fxfuse.passes.algebra.steps import as_step, folded, revives_nan
 from fxfuse.passes.algebra.sums import is_addition
 from fxfuse.passes.lift.integers import constant_of, manageable, opened
@@ -30,6 +30,8 @@ class Support:
     def _found(self, term: Term, depth: int) -> Condition:
         if isinstance(term, Element) and term.dtype == torch.bool:
             return self._masks.condition(term)
+        if is_literal_zero(term):  # as Python's `sum` starts with
+            return FALSE
         if not depth:
             return TRUE
         term = opened(self._reader, term)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -58,6 +58,14 @@ class Emitter:
 
         return Emitter(self._symbols, tensor_of, *self._amendments)
 
+    def given(self, tensors: Mapping[Value, Tensor]) -> Emitter:
+        """One that also knows values that are not in the graph."""
+
+        def tensor_of(value: Value, time: int | None) -> Tensor:
+            return tensors[value] if value in tensors else self._tensor_of(value, time)
+
+        return Emitter(self._symbols, tensor_of, *self._amendments)
+
     def tensor(self, value: Value, time: int) -> Tensor:
         """The whole value as it was at `time`. It is a copy if the graph writes it in the meantime."""
         return self._tensor_of(value, time)
@@ -70,7 +78,8 @@ class Emitter:
         return self._symbols.scalar(size)
 
     def number(self, number: Number) -> Any:
-        return self.size(number.value) if hasattr(number.value, "free_symbols") else number.value
+        value = number.value
+        return self.size(value) if hasattr(value, "free_symbols") else self._symbols.passed(value)
 
     def view(self, element: Element, itself: bool = False) -> Labeled:
         """A plain element, for all values of its axes. With `itself` it can be written through."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -57,26 +57,40 @@ class Tables:
 
     def element(self, element: Element, unsure: Sequence[int] = ()) -> Labeled:
         """A view where there is one. Otherwise a gather, which clamps the `unsure` dims into range."""
-        shape = element.value.shape
+        return self.elements([element], unsure)[0]
+
+    def elements(self, elements: Sequence[Element], unsure: Collection[int] = ()) -> list[Labeled]:
+        """Several of one tensor share a gather, since the gradient of each is as large as the tensor."""
+        first, shape = elements[0], elements[0].value.shape
+        entries = [[x.index[dim] for x in elements] for dim in range(len(shape))]
         picked = [
-            dim for dim, entry in enumerate(element.index) if radix_axes(entry) is None or dim in unsure
+            dim
+            for dim, (entry, *others) in enumerate(entries)
+            if radix_axes(entry) is None or dim in unsure or any(other != entry for other in others)
         ]
         while more := [
             dim
-            for dim, entry in enumerate(element.index)
-            if dim not in picked and set(entry.axes) & set(axes_in(element.index[d] for d in picked))
+            for dim, entry in enumerate(first.index)
+            if dim not in picked and set(entry.axes) & set(axes_in(x for d in picked for x in entries[d]))
         ]:
             picked += more
         if not picked:
-            return self.emit.view(element)
-        whole = [Index.of(Axis(shape[dim])) if dim in picked else x for dim, x in enumerate(element.index)]
-        view = self.emit.view(Element(element.value, tuple(whole), element.time))
+            return [self.emit.view(first)] * len(elements)
+        whole = [Index.of(Axis(shape[dim])) if dim in picked else x for dim, x in enumerate(first.index)]
+        view = self.emit.view(Element(first.value, tuple(whole), first.time))
         front = axes_in(whole[dim] for dim in picked)
         rest = tuple(axis for axis in view.axes if axis not in front)
-        axes = axes_in(element.index[dim] for dim in picked)
+        axes = axes_in(x for dim in picked for x in entries[dim])
         indices = [
-            self.index(element.index[dim]).aligned(axes).clamp(0, self.emit.size(shape[dim] - 1))
+            _stacked([self.index(x).aligned(axes) for x in entries[dim]]).clamp(
+                0, self.emit.size(shape[dim] - 1)
+            )
             for dim in picked
         ]
         picks: tuple[Any, ...] = (..., *indices)
-        return Labeled(view.aligned([*rest, *front])[picks], (*rest, *axes))
+        found = view.aligned([*rest, *front])[picks]
+        return [Labeled(x, (*rest, *axes)) for x in (found.unbind(len(rest)) if elements[1:] else [found])]
+
+
+def _stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return torch.stack(torch.broadcast_tensors(*tensors)) if tensors[1:] else tensors[0]

@@ -31,8 +31,12 @@ def diagonals_of(facts: Facts, support: Condition, rows: tuple[Axis, ...], loop:
         distances = sample.value(distance)
         seen.append(distances[np.broadcast_to(sample.holds(support), distances.shape)])
     found = np.unique(np.concatenate(seen))
-    if len(found) < 2 or found[0] == 1 - count or found[-1] == length - 1:
+    if not len(found) or found[0] == 1 - count or found[-1] == length - 1:
         return None
+    if len(found) == 1:  # a band needs an axis of columns
+        if found[0] == 0:  # the contraction rule makes a plain product of it
+            return None
+        found = np.append(found, found[0] + 1)
     band = range(int(found[0]), int(found[-1]) + 1, int(np.gcd.reduce(np.diff(found))))
     outside = negation(in_range(distance - band.start, band.stop - band.start))
     between = negation(is_zero((distance - band.start).divmod(band.step)[1]))

@@ -13,11 +13,13 @@ from fxfuse.ir.conditions import TRUE, Condition, Conditions, all_of, has_flags,
 from fxfuse.ir.terms import Choice, Element, Number, Pointwise, Position, Term, is_sum
 from fxfuse.ir.values import Value
 from fxfuse.passes.algebra.readers import keepers_of
+from fxfuse.passes.edit.emitter import Labeled
 from fxfuse.passes.edit.tables import Tables, combined
 from fxfuse.passes.lift.assembly import choice
 from fxfuse.passes.lift.integers import condition_of
 from fxfuse.passes.lift.origins import producer
 from fxfuse.passes.lift.pointwise import evaluated
+from fxfuse.passes.lift.views import DIAGONALS
 from fxfuse.passes.prove.prover import never
 from fxfuse.passes.rules.band.match import Code, Matcher
 from fxfuse.passes.rules.band.reading import Reading
@@ -35,41 +37,52 @@ class Weights:
 
     def __init__(self, site: Site, needed: Condition) -> None:
         self.site, self.reader, self.needed = site, site.reader, needed
-        self.values: list[Value] = []
+        self.reads: list[Element] = []
         self.inner: list[Code] = []
         self._terms = 0
+        self._tensors: dict[tuple[Tables, Element], Labeled] = {}
 
     def code(self, element: Element) -> Code:
         recipe, device = self._element(element, (self.needed,), _DEPTH), element.value.fake.device
         if self._still_reads_the_product():  # then its band is picked from the dense matrix too
-            self.values, self.inner = [], []
+            self.reads, self.inner = [], []
             recipe = self._element(element, (self.needed,), 0)
-        values = (*self.values, *(value for code in self.inner for value in code.values))
+        values = (*(x.value for x in self.reads), *(value for code in self.inner for value in code.values))
         matches = tuple(match for code in self.inner for match in code.matches)
         return Code(element, lambda emit: recipe(Tables(emit, device)), values, matches)
 
     def _still_reads_the_product(self) -> bool:
         """As where a write to one column is no band, and has to be gathered."""
         totals = [op for code in self.inner for match in code.matches for op in match.reading.totals]
-        needed = {value.storage for value in self.values} - {self.site.value.storage}
+        needed = {x.value.storage for x in self.reads} - {self.site.value.storage}
         keepers = keepers_of(self.site, self.reader.passed, needed=needed) if totals else {}
         return any(keepers[op] is self.site.ops[-1] for op in totals)
 
     def _element(self, element: Element, given: Conditions, depth: int) -> Recipe:
-        known = len(self.values), len(self.inner)
+        known = len(self.reads), len(self.inner)
         if element.dtype == torch.bool and not has_flags(condition := condition_of(self.reader, element)):
             return lambda tables: tables.condition(condition)
-        unsure = [dim for dim, x in enumerate(element.index) if not x.within(element.value.shape[dim])]
         self._terms += 1
         op = producer(element.value, element.time)
         # Off the ends a position is clamped like any tensor, or it could be a zero that the code divides by.
-        opens = not (op and op.name == "arange") if unsure else not element.is_plain
+        opens = not (op and op.name == "arange") if _unsure(element) else not element.is_plain
         if opens and depth and self._terms < _MOST_TERMS:
             if recipe := self._opened(element, given, depth - 1):
                 return recipe
-            del self.values[known[0] :], self.inner[known[1] :]
-        self.values.append(element.value)
-        return self._shielded(element.value, lambda tables: tables.element(element, unsure))
+            del self.reads[known[0] :], self.inner[known[1] :]
+        is_diagonal = op and op.name in DIAGONALS and self.site.may_train(element.value)
+        read = (self.reader.in_storage(element) if is_diagonal else None) or element
+        self.reads.append(read)
+        return self._shielded(read.value, lambda tables: self._gathered(tables, read))
+
+    def _gathered(self, tables: Tables, read: Element) -> Labeled:
+        if (tables, read) not in self._tensors:
+            is_shared = self.site.may_train(read.value)
+            alike = [x for x in self.reads if x == read or (is_shared and _is_of_same_tensor(x, read))]
+            alike = list(dict.fromkeys(alike))
+            found = tables.elements(alike, {dim for x in alike for dim in _unsure(x)})
+            self._tensors |= {(tables, x): tensor for x, tensor in zip(alike, found)}
+        return self._tensors[tables, read]
 
     def _shielded(self, value: Value, recipe: Recipe) -> Recipe:
         """No gradient comes back from off the ends, where an overflow would turn its zero into NaN."""
@@ -140,6 +153,14 @@ class Weights:
                 return None
             self.inner.append(code := replace(found, build=cache(found.build)))
         return self._shielded(element.value, lambda tables: code.build(tables.emit))
+
+
+def _unsure(element: Element) -> list[int]:
+    return [dim for dim, x in enumerate(element.index) if not x.within(element.value.shape[dim])]
+
+
+def _is_of_same_tensor(x: Element, y: Element) -> bool:
+    return x.value is y.value and x.value.storage.last_write(x.time) is y.value.storage.last_write(y.time)
 
 
 def _with_gradient_where(condition: Condition, recipe: Recipe) -> Recipe:

@@ -25,6 +25,11 @@ _TWICE_AS_WIDE = {
 }
 
 
+def twice_as_wide(dtype: torch.dtype, device: torch.device) -> torch.dtype | None:
+    wide = _TWICE_AS_WIDE.get(dtype)
+    return None if wide and wide.itemsize > 4 and device.type == "mps" else wide  # Apple's GPUs have no fp64
+
+
 def dtype_to_spread_in(
     pieces: Sequence[Product], ops: Sequence[Op], has_dense_piece: bool
 ) -> torch.dtype | None:
@@ -34,9 +39,7 @@ def dtype_to_spread_in(
     dtype = reduce(torch.promote_types, (op.result.dtype for op in stages))
     if not (dtype.is_floating_point or dtype.is_complex):
         return dtype
-    wide = _TWICE_AS_WIDE.get(dtype)
-    if wide and wide.itemsize > 4 and last.result.fake.is_mps:  # Apple's GPUs have no fp64
-        wide = None
+    wide = twice_as_wide(dtype, last.result.fake.device)
     # Eager has rounded each piece that is a sum of products, and one exact piece has only those to cancel.
     # The same dtype then loses a few bits at most. That is worth it only to spare widening the W of
     # `W + B @ A`, and not for a difference, which is usually written because it is small.

@@ -8,22 +8,24 @@ from dataclasses import replace
 import torch
 
 from fxfuse.errors import MemoryBudgetError
-from fxfuse.ir.index import Axis, axes_in
+from fxfuse.ir.index import Axis
 from fxfuse.ir.terms import Number
 from fxfuse.ir.values import Op
 from fxfuse.kernels.contraction.op import accumulator_for, as_run, gradient_as_run, slicing_machine
 from fxfuse.passes.algebra.as_written import cost_as_written, fuses_onward, network_of
 from fxfuse.passes.algebra.expander import Expander
 from fxfuse.passes.algebra.product import Product
-from fxfuse.passes.rules.contraction.schemes import Added, Contracted, LookedUp, Scheme
-from fxfuse.passes.rules.contraction.variants import Lookup, Spread, Variants
-from fxfuse.planner.choice import Trade
+from fxfuse.passes.algebra.readers import spared
+from fxfuse.passes.rules.contraction.schemes import Added, Contracted, LookedUp, Scheme, WithStandIns
+from fxfuse.passes.rules.contraction.variants import Indexed, Lookup, Spread, Variants
+from fxfuse.planner.choice import Trade, are_close
 from fxfuse.planner.cost import Cost, holding, loop_cost
 from fxfuse.planner.design import require_budget
 from fxfuse.planner.plan import ranked_plans
 from fxfuse.planner.slicing import least_budget, slicing_for
 
 Axes = tuple[Axis, ...]
+_MOST_RIVALS = 4
 
 
 class Chooser:
@@ -40,26 +42,54 @@ class Chooser:
 
     def best(self, variants: Variants, output: Axes, part_in: torch.dtype | None = None) -> Scheme:
         """For a part of the result, `part_in` is the narrowest dtype in which it may be computed."""
-        other: Scheme | None = None
-        budget = self.site.options.memory_budget
+        budget, site = self.site.options.memory_budget, self.site
         try:
-            if isinstance(variants.other, Spread):
-                other = self.added(variants.other, output, part_in)
-            elif variants.other:
-                other = self._looked_up(variants.other, output, part_in)
+            other = self._other(variants.other, output, part_in) if variants.other else None
         except MemoryBudgetError:
             other = None
         if other and budget is not None and other.cost.scratch_bytes > budget:
             other = None
-        if other and self.site.options.force:
+        gone = spared(site, other.ops) if other else []
+        if other and site.options.force and set(gone) >= set(other.ops):
             return other
-        if other and self._raises_the_peak(other.cost, other.ops):
+        if other and self._raises_the_peak(other.cost, gone):
             other = None
         plain = self._contracted(variants.product, output, part_in)
         if other is None:
             return plain
-        spared = cost_as_written(self.site, set(other.ops) - set(plain.ops))
-        return other if other.cost.seconds < plain.cost.seconds + spared.seconds else plain
+        more = cost_as_written(site, set(gone) - set(plain.ops))
+        return other if other.cost.seconds < plain.cost.seconds + more.seconds else plain
+
+    def _other(
+        self, form: Variants | Spread | Lookup | Indexed, output: Axes, part_in: torch.dtype | None
+    ) -> Scheme:
+        if isinstance(form, Spread):
+            return self.added(form, output, part_in)
+        if isinstance(form, Lookup):
+            return self._looked_up(form, output, part_in)
+        if isinstance(form, Variants):
+            return self.best(form, output, part_in)
+        inner = self.best(form.inner, output, part_in)
+        cost = sum((x.cost for x in form.stand_ins), Cost()) + inner.cost
+        if inner.is_view:  # the stand-in is the result
+            cost = replace(
+                cost, temporary_bytes=0, scratch_bytes=cost.scratch_bytes - self._bytes(inner.axes)
+            )
+        return WithStandIns(inner.axes, cost, inner, form)
+
+    def rivals(self, scheme: Scheme) -> list[Scheme]:
+        """Other orders that may be faster than they seem."""
+        if (
+            not (self.site.times_close_calls and isinstance(scheme, Contracted))
+            or self.site.options.memory_budget
+        ):
+            return []
+        own, ops = scheme.plan, spared(self.site, scheme.ops)
+        plans = [
+            x for x in ranked_plans(own.network, self.machine) if x is not own and are_close(x.cost, own.cost)
+        ]
+        lean = [x for x in plans if not self._raises_the_peak(x.cost, ops)]
+        return [replace(scheme, plan=x, cost=x.cost) for x in lean[:_MOST_RIVALS]]
 
     def added(self, spread: Spread, output: Axes, part_in: torch.dtype | None = None) -> Added:
         outer = part_in or self.expander.dtype
@@ -99,18 +129,18 @@ class Chooser:
         )
 
     def _looked_up(self, lookup: Lookup, output: Axes, part_in: torch.dtype | None) -> LookedUp:
-        row, trains = axes_in([lookup.row]), self.site.needs_grad(self.site.value)
-        at = max(place for place, axis in enumerate(output) if axis in lookup.rows.axes) + 1
+        row, rows, trains = lookup.picks.row_axes, lookup.picks.rows, self.site.needs_grad(self.site.value)
+        at = max(place for place, axis in enumerate(output) if axis in rows.axes) + 1
         least = part_in or self.expander.dtype
         inner = self.best(lookup.inner, (*output[:at], *row, *output[at:]), least)
-        axes = tuple(axis for axis in output if axis in inner.axes or axis in lookup.rows.axes)
+        axes = tuple(axis for axis in output if axis in inner.axes or axis in rows.axes)
         size = self._bytes(axes, least)
         gather = loop_cost(self.machine, size, 0 if self.fuses_onward else size).with_gradients(2 * trains)
         dtype = accumulator_for(least) if self.site.mode.grad else least
         masks = any(
             self.site.may_train(x.value)
-            for each in inner.contractions
-            for x in each.product.reads
+            for product in inner.products
+            for x in product.reads
             if x.value is not lookup.table.value
         )
         return LookedUp(axes, self._with_result(inner, least) + gather, inner, lookup, dtype, masks)

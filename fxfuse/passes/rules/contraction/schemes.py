@@ -8,15 +8,14 @@ from functools import partial
 
 import torch
 
-from fxfuse.ir.index import Axis, axes_in
-from fxfuse.ir.sizes import product as size_product
+from fxfuse.ir.index import Axis
 from fxfuse.ir.terms import Element
 from fxfuse.ir.values import Op
 from fxfuse.kernels.contraction.op import accumulator_for, sliced_contraction
 from fxfuse.kernels.contraction.steps import run_plan
 from fxfuse.passes.algebra.product import Product
-from fxfuse.passes.edit.emitter import Amendment, Emitter, Labeled
-from fxfuse.passes.rules.contraction.variants import Lookup
+from fxfuse.passes.edit.emitter import Emitter, Labeled
+from fxfuse.passes.rules.contraction.variants import Indexed, Lookup
 from fxfuse.planner.cost import Cost
 from fxfuse.planner.plan import Plan
 
@@ -49,6 +48,11 @@ class Contracted:
     @property
     def contractions(self) -> tuple[Contracted, ...]:
         return (self,)
+
+    @property
+    def products(self) -> tuple[Product, ...]:
+        """Between them they read all that it reads."""
+        return (self.product,)
 
     @property
     def is_view(self) -> bool:
@@ -100,7 +104,7 @@ class Added:
     def ops(self) -> tuple[Op, ...]:
         """Those that it stands for. One term may open a tensor that another reads whole, and that stays."""
         ops = dict.fromkeys(op for term in self.terms for op in term.ops)
-        needed = [x.value for each in self.contractions for x in each.product.reads]
+        needed = [x.value for product in self.products for x in product.reads]
         while needed:
             if (op := needed.pop().op) and op in ops:
                 del ops[op]
@@ -111,11 +115,15 @@ class Added:
     def contractions(self) -> tuple[Contracted, ...]:
         return tuple(each for term in self.terms for each in term.contractions)
 
+    @property
+    def products(self) -> tuple[Product, ...]:
+        return tuple(each for term in self.terms for each in term.products)
+
     def describe(self) -> str:
         return " + ".join(f"[{term.describe()}]" for term in self.terms)
 
     def build(self, emit: Emitter) -> Labeled:
-        readers = Counter(x.value for each in self.contractions for x in each.product.reads)
+        readers = Counter(x.value for product in self.products for x in product.reads)
         emit = emit.widened({value for value, count in readers.items() if count > 1}, self.dtype)
         total = self.terms[0].build(emit).aligned(self.axes)
         is_own = self.terms[0].axes == self.axes and not self.terms[0].is_view
@@ -127,13 +135,10 @@ class Added:
 
 
 @dataclass(frozen=True)
-class LookedUp:
+class _AroundAnother:
     axes: tuple[Axis, ...]
     cost: Cost
     inner: Scheme
-    lookup: Lookup
-    dtype: torch.dtype  # in which the gradient adds up each row's uses
-    masks_unused_rows: bool
 
     is_view = False
 
@@ -145,40 +150,45 @@ class LookedUp:
     def contractions(self) -> tuple[Contracted, ...]:
         return self.inner.contractions
 
+    @property
+    def products(self) -> tuple[Product, ...]:
+        return self.inner.products
+
+
+@dataclass(frozen=True)
+class LookedUp(_AroundAnother):
+    lookup: Lookup
+    dtype: torch.dtype  # in which the gradient adds up each row's uses
+    masks_unused_rows: bool
+
     def describe(self) -> str:
         return f"{self.inner.describe()} for each row of the table, then the lookup"
 
     def build(self, emit: Emitter) -> Labeled:
-        row, rows = axes_in([self.lookup.row]), emit.view(self.lookup.rows).to(torch.int64)
-        count = emit.size(size_product(axis.size for axis in row))
-        if self.lookup.wraps_negative:
-            rows = rows._replace(tensor=torch.where(rows.tensor < 0, rows.tensor + count, rows.tensor))
-        for_inner = emit.amended(self._mask(emit, rows, count)) if self.masks_unused_rows else emit
-        kept = [axis for axis in self.inner.axes if axis not in row]
-        own = [axis for axis in rows.axes if axis not in kept]
-        # The lookup's dim goes where the result wants it.
-        at = sum(self.axes.index(axis) < self.axes.index(own[0]) for axis in kept) if own else len(kept)
-        groups = [[axis] for axis in kept]
-        table = emit.grouped(self.inner.build(for_inner).to(self.dtype), [*groups[:at], row, *groups[at:]])
-        groups.insert(at, own)
-        if set(rows.axes) & set(kept):
-            return emit.ungrouped(table.gather(at, emit.grouped(rows, groups)), groups)
-        return emit.ungrouped(table.index_select(at, emit.grouped(rows, [own])), groups)
-
-    def _mask(self, emit: Emitter, rows: Labeled, count: int) -> Amendment:
-        """Zeroes the rows that no index picks. Eager never reads them, so NaN there reaches no gradient."""
-        table, row = self.lookup.table, axes_in([self.lookup.row])
-        shared = [axis for axis in rows.axes if axis in table.axes]
-        picks = emit.grouped(rows, [shared, [axis for axis in rows.axes if axis not in shared]])
-        is_used = picks.new_zeros([picks.shape[0], count], dtype=torch.bool).scatter(1, picks, True)
-        used = emit.ungrouped(is_used, [shared, row])
-
-        def masked(element: Element, view: Labeled) -> Labeled:
-            if element.value is not table.value or row[0] not in view.axes:
-                return view
-            return view._replace(tensor=view.tensor.where(used.aligned(view.axes), 0))
-
-        return masked
+        picks, for_inner = self.lookup.picks, emit
+        if self.masks_unused_rows:
+            for_inner = emit.amended(picks.without_unused_rows(emit, self.lookup.table))
+        return picks.gathered(emit, self.inner.build(for_inner).to(self.dtype), self.axes)
 
 
-Scheme = Contracted | Added | LookedUp
+@dataclass(frozen=True)
+class WithStandIns(_AroundAnother):
+    indexed: Indexed
+
+    @property
+    def products(self) -> tuple[Product, ...]:
+        return *self.inner.products, *(Product(x.sources) for x in self.indexed.stand_ins)
+
+    def describe(self) -> str:
+        first = "a sum for each index" if self.indexed.stand_ins[0].summed else "a lookup"
+        return first if self.inner.is_view else f"{first}, then {self.inner.describe()}"
+
+    def build(self, emit: Emitter) -> Labeled:
+        stand_ins, table = self.indexed.stand_ins, self.indexed.table
+        emit = emit.given({each.factor.value: each.build(emit) for each in stand_ins})
+        if table:
+            emit = emit.amended(stand_ins[0].picks.without_unused_rows(emit, table))
+        return self.inner.build(emit)
+
+
+Scheme = Contracted | Added | LookedUp | WithStandIns

@@ -1,4 +1,4 @@
-"""The other forms that algebra gives a product: spread over a sum or a `cat`, or moved ahead of a lookup."""
+"""The other forms that algebra gives a product, such as spread over a sum, or moved ahead of a lookup."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fxfuse.ir.index import Axis, Index, axes_in, bind, radix_axes
+from fxfuse.ir.index import Axis, Index, bind, radix_axes
 from fxfuse.ir.sizes import product as size_product
 from fxfuse.ir.terms import Element, Gathered, Joined, Term
 from fxfuse.ir.values import Op, Value
 from fxfuse.kernels.contraction.op import accumulator_for
 from fxfuse.passes.algebra.expander import Expander
+from fxfuse.passes.algebra.picks import Picks
 from fxfuse.passes.algebra.product import Product, product_of
 from fxfuse.passes.algebra.sums import Summand, is_addition, summands_of
 from fxfuse.passes.lift.assembly import GATHERS, JOINS
@@ -20,6 +21,8 @@ from fxfuse.passes.lift.pointwise import SUMS
 from fxfuse.passes.lift.products import MATMULS
 from fxfuse.passes.lift.request import replaced
 from fxfuse.passes.rules.contraction.cancellation import dtype_to_spread_in
+from fxfuse.passes.rules.contraction.index_maps import one_hot_of, without_diagonals
+from fxfuse.passes.rules.contraction.stand_ins import StandIn, binned, gathered
 
 OPENABLE = frozenset((*SUMS, *MATMULS, *JOINS, *GATHERS))
 _DEPTH = 2
@@ -32,7 +35,7 @@ class Variants:
     """A product, and perhaps another form of it. All lifting is done before any of them is planned."""
 
     product: Product
-    other: Spread | Lookup | None = None
+    other: Variants | Spread | Lookup | Indexed | None = None
 
     @property
     def nests_lookups(self) -> bool:
@@ -50,28 +53,52 @@ class Spread:
 
 @dataclass(frozen=True)
 class Lookup:
-    """`inner` is the product for every row of a table, from which `rows` then picks."""
+    """`inner` is the product for every row of a table, from which the indices then pick."""
 
     inner: Variants
     table: Element
-    row: Index
-    rows: Element
-    wraps_negative: bool
+    picks: Picks
+
+
+@dataclass(frozen=True)
+class Indexed:
+    """`inner` has stand-ins among its factors. Eager reads only the picked rows of `table`."""
+
+    inner: Variants
+    stand_ins: tuple[StandIn, ...]
+    table: Element | None = None
 
 
 def variants_of(
     expander: Expander, product: Product, depth: int = _DEPTH, closed: Closed = frozenset()
 ) -> Variants:
-    """Only the largest factor that has a promising form is opened."""
+    """Index maps come first. Of the other factors, only the largest that has a promising form is opened."""
+    if simpler := without_diagonals(expander, product):
+        return Variants(product, variants_of(expander, simpler, depth, closed))
     sizes = [expander.site.count(factor.axes) for factor in product.factors] if depth else []
     for place in sorted(range(len(sizes)), key=lambda place: -sizes[place])[:2]:
-        factor = product.factors[place]
-        if factor.value not in closed and (found := expander.opened(factor, OPENABLE)):
-            opening = _Opening(expander, product, place, *found, depth - 1, closed)
-            form = {Gathered: _lookup, Joined: _over_join}.get(type(opening.term), _over_sum)
-            if other := form(opening):
-                return Variants(product, other)
+        is_open = product.factors[place].value not in closed
+        if is_open and (other := _other_form(expander, product, place, depth - 1, closed)):
+            return Variants(product, other)
     return Variants(product)
+
+
+def _other_form(
+    expander: Expander, product: Product, place: int, depth: int, closed: Closed
+) -> Variants | Spread | Lookup | Indexed | None:
+    factor = product.factors[place]
+    if one_hot := one_hot_of(expander, factor):
+        rest = product.times(Product(ops=one_hot[1]), place)
+        return _indexed(expander, rest, one_hot[0], None, depth, closed)
+    if merged := expander.repeated(product, place):
+        return variants_of(expander, merged, depth, closed)
+    is_shared_lookup = expander.source(factor).name in GATHERS and expander.is_worth_repeating(product, place)
+    if not (found := expander.opened(factor, OPENABLE, is_shared_lookup)):
+        return None
+    opening = _Opening(expander, product, place, *found, depth, closed)
+    if isinstance(opening.term, Gathered):
+        return _lookup(opening)
+    return _over_join(opening) if isinstance(opening.term, Joined) else _over_sum(opening)
 
 
 @dataclass(frozen=True)
@@ -167,8 +194,8 @@ def _over_join(opening: _Opening) -> Spread | None:
     return Spread(tuple(variants), accumulator_for(expander.dtype))  # as a matmul holds its partial sums
 
 
-def _lookup(opening: _Opening) -> Lookup | None:
-    """For a table that one tensor of indices picks from, along axes that are not summed."""
+def _lookup(opening: _Opening) -> Lookup | Indexed | None:
+    """For a small table that one tensor of indices picks from."""
     product, term, count = opening.rest, opening.term, opening.expander.site.count
     assert isinstance(term, Gathered)
     picked = [(dim, entry) for dim, entry in enumerate(term.index) if isinstance(entry, Element)]
@@ -177,10 +204,35 @@ def _lookup(opening: _Opening) -> Lookup | None:
     dim, rows = picked[0]
     row = Index.over(term.value.shape[dim])
     table = Element(term.value, replaced(term.index, dim, row), term.time)
-    if not (row.axes and rows.is_plain and table.is_plain) or set(rows.axes) & set(product.summed):
+    if not (row.axes and rows.is_plain and table.is_plain) or count(row.axes) >= count(rows.axes):
         return None
-    if count(axes_in([row])) >= count(rows.axes):
-        return None
+    picks = Picks(rows, row, term.wraps_negative)
     # The table stays whole, so that its unused rows can be masked.
-    inner = opening.variants(product.times(Product((table,)), opening.place), [table])
-    return Lookup(inner, table, row, rows, term.wraps_negative)
+    if set(rows.axes) & set(product.summed):
+        inner = product.times(Product((table,), loops=(row,)), opening.place)
+        return _indexed(opening.expander, inner, picks, table, opening.depth, opening.closed | {table.value})
+    return Lookup(opening.variants(product.times(Product((table,)), opening.place), [table]), table, picks)
+
+
+def _indexed(
+    expander: Expander, product: Product, picks: Picks, table: Element | None, depth: int, closed: Closed
+) -> Indexed | None:
+    """`product` times `picks`. With a `table`, or a row that is not summed, the indices' axes are summed."""
+    site, row = expander.site, set(picks.row_axes)
+    gathers = table is None and row <= set(product.summed)
+    apart = set(table.axes if table else ())
+    gone = (
+        picks.row_axes
+        if gathers
+        else tuple(x for x in picks.rows.axes if x in product.summed and x not in apart)
+    )
+    sources = tuple(x for x in product.factors if set(x.axes) & set(gone))
+    if not sources or any(set(x.axes) & set(gone) for x in product.divisors):
+        return None
+    if not all(row <= set(x.axes) if gathers else row.isdisjoint(x.axes) for x in sources):
+        return None
+    made = [gathered(site, picks, x) for x in sources] if gathers else [binned(site, picks, sources, gone)]
+    factors = (*(x for x in product.factors if x not in sources), *(x.factor for x in made))
+    loops = tuple(Index.of(axis) for axis in product.summed if axis not in gone)
+    inner = variants_of(expander, replace(product, factors=factors, loops=loops), depth, closed)
+    return Indexed(inner, tuple(made), table)

@@ -16,6 +16,7 @@ from fxfuse.kernels.dtypes import DTYPES, wide_dtype
 from fxfuse.kernels.outer_linear.design import Sizes, design_for
 from fxfuse.passes.algebra.as_written import cost_as_written
 from fxfuse.passes.algebra.expander import PRODUCTS, Expander
+from fxfuse.passes.algebra.onward import is_better_merged
 from fxfuse.passes.algebra.poles import moved_poles
 from fxfuse.passes.algebra.product import Product
 from fxfuse.passes.algebra.sources import TOTALS, Source, source_of_value, sources_of
@@ -59,6 +60,8 @@ def outer_linear(site: Site) -> Proposal | None:
     except MemoryBudgetError:  # the planner may still meet the budget
         return None
     after = design.cost
+    if is_better_merged(site, after):
+        return None
     site.sweep.considered.update(ops)
     site.require_gain(before.repeated(turns), after.repeated(turns), layer)
     poles = moved_poles(site, [chunk.product for chunk in chunks], ops)

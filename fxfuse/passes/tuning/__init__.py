@@ -1,0 +1,1 @@
+"""Times close calls on the device, for `mode="max-autotune"`."""
