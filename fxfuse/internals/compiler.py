@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import inspect
 import itertools
@@ -231,3 +232,11 @@ def ends_at_a_break(graph: torch.fx.Graph) -> bool:
     """Whether Dynamo stopped before the user's function returned."""
     reason = getattr(graph.owning_module, "compile_subgraph_reason", None)
     return bool(reason and reason.graph_break)
+
+
+def compiled_cpp(source: str) -> ctypes.CDLL:
+    """By Inductor's compiler, for this CPU and with OpenMP, and kept in its cache."""
+    from torch._inductor.codecache import CppCodeCache
+
+    library: ctypes.CDLL = CppCodeCache.load_async(source, extra_flags=("-ffp-contract=fast",))()
+    return library

@@ -1,4 +1,4 @@
-"""The matmuls of the PyTorch paths. On a CPU they go to oneDNN where that was measured to beat BLAS."""
+"""The matmuls of the PyTorch paths. On a CPU they leave BLAS where it was measured to be slow."""
 
 from __future__ import annotations
 
@@ -9,10 +9,38 @@ import torch
 from torch import Tensor
 
 from fxfuse.internals.onednn import onednn_packed, onednn_product
+from fxfuse.kernels import batched_matmul
 from fxfuse.planner.machine import prefers_onednn
 
 LEAST_ONEDNN_FLOPS = 2**24  # it takes one matrix to a call, and a call costs as much as a smaller product
 _CORE_CACHE_BYTES = 2 * 2**20
+
+
+def product(x: Tensor, y: Tensor, out: Tensor | None = None) -> Tensor:
+    """As `torch.matmul`, for operands of one rank."""
+    if batched_matmul.suits(x, y):
+        out = x.new_empty(*x.shape[:-1], y.shape[-1]) if out is None else out
+        if _wrote(out, x, y, 1, accumulates=False):
+            return out
+    return torch.matmul(x, y, out=out)
+
+
+def add_product_(total: Tensor, x: Tensor, y: Tensor, scale: float = 1) -> Tensor:
+    """Adds `scale * x @ y`, for operands of one rank and batch."""
+    if batched_matmul.suits(x, y) and _wrote(total, x, y, scale, accumulates=True):
+        return total
+    if total.ndim > 3:
+        return total.add_(x @ y, alpha=scale)
+    return total.addmm_(x, y, alpha=scale) if total.ndim == 2 else total.baddbmm_(x, y, alpha=scale)
+
+
+def _wrote(out: Tensor, x: Tensor, y: Tensor, scale: float, accumulates: bool) -> bool:
+    if out.stride(-1) != 1:
+        out, x, y = out.mT, y.mT, x.mT
+    if out.stride(-1) != 1 or out.dtype != x.dtype:
+        return False
+    batched_matmul.multiply(x, y, out, scale, accumulates)
+    return True
 
 
 def suits_onednn(y: Tensor, rows: int) -> bool:
@@ -53,13 +81,13 @@ class Factor:
         if self.is_packed:
             result = onednn_product(x.contiguous().view(-1, x.shape[-1]), self._packed)
         else:
-            result = torch.bmm(*self._in_lanes(x))
+            result = product(*self._in_lanes(x))
         return result.view(*x.shape[:-1], -1)
 
     def add_product_(self, total: Tensor, x: Tensor, scale: float) -> Tensor:
         """Adds `scale * x @ y` to a contiguous tensor."""
         x, y = self._in_lanes(x)
-        total.view(*x.shape[:2], -1).baddbmm_(x, y, alpha=scale)
+        add_product_(total.view(*x.shape[:2], -1), x, y, scale)
         return total
 
     def _in_lanes(self, x: Tensor) -> tuple[Tensor, Tensor]:

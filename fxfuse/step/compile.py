@@ -10,8 +10,10 @@ from torch.fx import GraphModule
 
 from fxfuse.device.store import source_digest
 from fxfuse.internals import compiler, lowering
+from fxfuse.internals.extern import calls_python
 from fxfuse.ir.findings import Findings
 from fxfuse.kernels.foreign import hide_untraceable_backwards
+from fxfuse.kernels.graph_matmul import introduce_to_inductor, use_faster_matmuls
 from fxfuse.kernels.stream.returned import compiled_but_for_returned
 from fxfuse.options import Options
 from fxfuse.passes.pipeline import contained
@@ -51,8 +53,13 @@ class Compiler:
     def compiled(self, gm: GraphModule, findings: Findings, goal: Goal) -> Callable[..., Any]:
         def replan(graphs: lowering.Lowered) -> None:
             with contained("step", always_raises=goal.most_bytes is not None):
+                is_ours = bool(findings.rewrites)
                 if is_worth_planning(graphs, goal) and (plan := plan_for(graphs, goal)).changes_the_graphs:
                     write_schedule(plan.chosen)
+                    is_ours = True
+                if is_ours and goal.fuses and calls_python(self.config):
+                    for graph in filter(None, (graphs.forward, graphs.backward)):
+                        use_faster_matmuls(graph)
 
         edits = self._edits(findings)._replace(parted=replan)
 
@@ -60,6 +67,7 @@ class Compiler:
             if self.options.lower == "eager":
                 with compiler.as_eager_computes():
                     return lowering.by_aten(graph, self.inputs, edits)
+            introduce_to_inductor()
             config = (compiler.config_around_our_ops(graph) if findings.rewrites else {}) | self._config
             # The cache holds backward formulas that were traced from this source.
             key = f"{source_digest()} {goal} {bool(findings.rewrites)}"

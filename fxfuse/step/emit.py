@@ -87,8 +87,6 @@ class _Pass:
 
         for node in (*kernel.inlined, *(value.node for value in kernel.makes)):
             copies[node] = self._graph.node_copy(node, copied)
-        if step.uses_onednn(root):
-            copies[root].target = torch.ops.fxfuse.stream_product.default
         if kernel.kind is Kind.POINTWISE and not step.is_copied_to_input(root):
             copies[root] = self._graph.call_function(stored, (copies[root],))
             copies[root].meta = {key: root.meta[key] for key in _META_OF_A_STORE if key in root.meta}

@@ -10,12 +10,12 @@ from torch.fx import Node, map_arg
 
 from fxfuse.internals.lowering import Lowered, is_saved_unchecked, is_tangent, outputs_of
 from fxfuse.internals.tracing import size_hint
+from fxfuse.kernels.graph_matmul import has_faster_kernel
 from fxfuse.planner.cost import Cost
 from fxfuse.planner.machine import Machine
 from fxfuse.step.calls import Kind, bytes_of, is_ours, is_repeatable, is_write, kind_of, name_of, value_of
 from fxfuse.step.costs import fused_cost, library_cost
 from fxfuse.step.inlining import Cone, Inlining
-from fxfuse.step.products import goes_to_onednn
 
 _IN_PLACE_WORDS = ("scatter", "index_put", "auto_functionalized")
 
@@ -85,10 +85,6 @@ class Step:
     def is_copied_to_input(self, node: Node) -> bool:
         """Inductor then computes it in the input's place."""
         return self.machine.fuses and any(name_of(x) == "copy_" and x.args[1] is node for x in node.users)
-
-    def uses_onednn(self, node: Node) -> bool:
-        trains_on_cpu = self.graphs.backward is not None and not self.machine.on_gpu
-        return self._is_planned and trains_on_cpu and goes_to_onednn(node)
 
     def _operands(self, node: Node) -> list[Node]:
         """Of the forward's end, not the saved tensors: the backward reads those itself."""
@@ -162,7 +158,8 @@ class Step:
     def _cost(self, kernel: Kernel, unread_bytes: int) -> Cost:
         read, written = sum(self._bytes(x.node) for x in kernel.reads), self._bytes(kernel.root)
         if kernel.kind is Kind.LIBRARY:
-            machine = self.machine.with_faster_matmul() if self.uses_onednn(kernel.root) else self.machine
+            is_faster = self._is_planned and not self.machine.on_gpu and has_faster_kernel(kernel.root)
+            machine = self.machine.with_faster_matmul() if is_faster else self.machine
             cost = library_cost(kernel.root, machine, read, written, self.graphs.backward is not None)
             return replace(cost, scratch_bytes=cost.scratch_bytes + unread_bytes)
         loops = [x for x in (*kernel.inlined, kernel.root) if self._kinds[x] is not Kind.VIEW]

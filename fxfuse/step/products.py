@@ -1,4 +1,4 @@
-"""Speeds up a CPU's matmuls, which take most of the time that recomputing adds."""
+"""Lays out the operands of a CPU's batched matmuls."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from torch.fx import GraphModule, Node
 
 from fxfuse.internals.fakes import faking
 from fxfuse.internals.tracing import size_hint
-from fxfuse.kernels.stream.products import may_use_onednn, suits_as_linear
 from fxfuse.step.calls import value_of
 from fxfuse.units import MIB
 
@@ -28,12 +27,6 @@ def lay_out_batches(module: GraphModule) -> None:
             if _is_interleaved(value_of(operand)):
                 _copy_for_products(operand.all_input_nodes[0] if _is_transpose(operand) else operand)
     module.recompile()
-
-
-def goes_to_onednn(node: Node) -> bool:
-    if node.target is not aten.mm.default or not may_use_onednn(value_of(node).device):
-        return False
-    return suits_as_linear(*(value_of(x) for x in list[Any](node.args)))
 
 
 def _is_interleaved(x: torch.Tensor) -> bool:

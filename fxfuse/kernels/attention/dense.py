@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fxfuse.internals.attention import cpu_flash, cpu_flash_backward
-from fxfuse.kernels.matmul import Factor
+from fxfuse.kernels import batched_matmul
+from fxfuse.kernels.matmul import Factor, add_product_, product
 from fxfuse.planner.blocks import boxes, step_bytes
 
 Heads = tuple[slice, slice]  # some heads of some batch entries
@@ -61,7 +62,7 @@ def attend(
     if is_mask:
         logits.masked_fill_(bias.isneginf(), -torch.inf)
     top, weights = logits.amax(3, keepdim=True), logits.softmax(3)
-    out = (by_key_head(weights, v) @ v).view(*q.shape[:3], -1).masked_fill_(top.isneginf(), 0)
+    out = product(by_key_head(weights, v), v).view(*q.shape[:3], -1).masked_fill_(top.isneginf(), 0)
     return out, top - weights.amax(3, keepdim=True).log()  # logsumexp is slow on -inf
 
 
@@ -89,7 +90,14 @@ def attend_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of q, k and v, under a mask. `log_sum` is +inf where it hides a whole row."""
     if flash_serves(q, v) and log_sum.nan_to_num(posinf=0).abs_().max() < LARGEST_EXACT_LOGIT:
-        gradients = cpu_flash_backward(grad, q, k, v, out, log_sum, bias, scale)
+        if batched_matmul.suits(q, k.mT):
+            shifted = torch.add(
+                log_sum * -LOG2_E, bias, alpha=LOG2_E, out=q.new_empty(*q.shape[:3], k.shape[2])
+            )
+            weights = add_product_(shifted, q, k.mT, scale * LOG2_E).exp2_()
+            gradients = gradients_from_weights(grad, q, k, Factor(k), Factor(v.mT), out, weights, scale)[:3]
+        else:
+            gradients = cpu_flash_backward(grad, q, k, v, out, log_sum, bias, scale)
         if not math.isnan(gradients[0][..., 0].sum()):
             return gradients
     logits = logits_of(q, k, bias, scale).masked_fill_(bias.isneginf(), -torch.inf)
@@ -112,6 +120,6 @@ def gradients_from_weights(
     `keys` is made from k, and `values` from the transpose of v.
     """
     stacked = by_key_head(weights, k)
-    grad_v = stacked.mT @ by_key_head(grad, k)
+    grad_v = product(stacked.mT, by_key_head(grad, k))
     weights *= values.product(grad).sub_(torch.linalg.vecdot(grad, out)[..., None])
-    return keys.product(weights).mul_(scale), stacked.mT @ by_key_head(q * scale, k), grad_v, weights
+    return keys.product(weights).mul_(scale), product(stacked.mT, by_key_head(q * scale, k)), grad_v, weights

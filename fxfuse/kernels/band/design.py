@@ -131,7 +131,7 @@ def _cpu_seconds(work: Work, machine: Machine) -> tuple[float, float]:
         multiplied = work._replace(depth=max(work.depth, 24 if work.apply else 1)).flops(work.tiled)
         looped = work.rows * work.tiled * 5.5
     looped += work.row_elements * 22 * bool(work.tiled)
-    tiles = multiplied / machine.matmul_rate(torch.float32) + looped / machine.loop_flops
+    tiles = multiplied / machine.with_faster_matmul().matmul_rate(torch.float32) + looped / machine.loop_flops
     ours = tiles * (1.3 if work.dilated else 1) + 3.7 * work.flops(work.listed) / machine.loop_flops
     # Inductor unrolls a short sum. A longer one ends in a sum across a vector, for each score.
     per_weight = max(work.depth * 1.65, 6.6) if work.apply or work.depth < 8 else 44 + work.depth * 0.88

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fxfuse.kernels import batched_matmul
 from fxfuse.kernels.band.design import block_rows, step_elements
 from fxfuse.kernels.band.edges import Edge, add_rows, overhang, read_rows
 from fxfuse.kernels.dtypes import wide_dtype
@@ -126,6 +127,9 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
     if b.shape[-1] == 1:  # a matmul is slow with one column
         torch.linalg.vecdot(a, b.mT, out=out.squeeze(-1))
         return
+    if batched_matmul.suits(a, b):
+        batched_matmul.multiply(a, b, out)
+        return
     if out.ndim > 3 and out.shape[-3] >= LONG_LANE:
         for lane in itertools.product(*map(range, out.shape[:-3])):
             _multiply(a[lane], b[lane], out[lane])
@@ -207,6 +211,9 @@ def spread(p: Tensor, x: Tensor, total: Tensor, offsets: range, edge: Edge) -> N
             # Windows overlap, but their pieces of one block's height do not.
             height = stretch.block if sums.shape[-3] > 1 else stretch.window
             for piece, weights in zip(sums.split(height, -2), tiles.mT.split(height, -2)):
-                _multiply(weights, blocks, products.resize_(piece.shape))
-                piece.add_(products)
+                if batched_matmul.suits(weights, blocks):
+                    batched_matmul.multiply(weights, blocks, piece, accumulates=True)
+                else:
+                    _multiply(weights, blocks, products.resize_(piece.shape))
+                    piece.add_(products)
         add_rows(total[stretch.batch], stretch.first_key, key_rows, edge)

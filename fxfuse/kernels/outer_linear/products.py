@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fxfuse.kernels.matmul import onednn_matmul, suits_onednn
+from fxfuse.kernels import batched_matmul
+from fxfuse.kernels.matmul import add_product_, onednn_matmul, product, suits_onednn
 
 # With fewer rows than this in each matrix, a copy into one tall matrix costs less than many small GEMMs.
 FEW_ROWS = 32
@@ -18,6 +19,8 @@ class TorchProducts:
         self._onednn = onednn
 
     def matmul(self, x: Tensor, y: Tensor, out: Tensor | None = None) -> Tensor:
+        if self._onednn and batched_matmul.suits(*(wide := _with_one_batch(x, y))):
+            return product(*wide, out)
         if self._onednn and suits_onednn(y, x.shape[-2]):
             if x.mT.is_contiguous() and y.shape[:-2].numel() < x.shape[:-2].numel():
                 # oneDNN reads only its right side transposed, so the smaller operand is the one to copy.
@@ -57,10 +60,15 @@ class TorchProducts:
         """`total[n, q, k] += sum over i and p of x[n, i, p, q] * y[n, i, p, k]`."""
         if total.dtype != x.dtype:
             total += torch.bmm(x.flatten(1, 2).mT, y.flatten(1, 2))
-        elif self._onednn and len(total) == 1 and suits_onednn(y, x.shape[3]):
+        elif self._onednn and len(total) == 1 and batched_matmul.suits(x[0, 0].mT, y[0, 0]):
             for left, right in zip(x[0], y[0]):
-                total[0] += onednn_matmul(left.mT, right)
+                add_product_(total[0], left.mT, right)
         elif x.is_cpu and len(total) == 1 and x.shape[2] >= FEW_ROWS:
             total[0].addbmm_(x[0].mT, y[0])  # on a GPU this would be a launch for each matrix
         else:
             total.baddbmm_(x.flatten(1, 2).mT, y.flatten(1, 2))
+
+
+def _with_one_batch(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    batch = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    return x.expand(*batch, -1, -1), y.expand(*batch, -1, -1)

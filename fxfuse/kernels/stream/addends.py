@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxfuse.internals.symbols import size_of
-from fxfuse.kernels.stream.products import is_thin, may_use_onednn, product_by_onednn
+from fxfuse.kernels.matmul import add_product_
 
 aten = torch.ops.aten
 _ZEROS = (aten.zeros.default, aten.new_zeros.default, aten.zeros_like.default)
@@ -50,15 +50,14 @@ def _add_product(total: Tensor, x: Tensor, y: Tensor) -> None:
     if total.shape != shape and not total.is_contiguous():
         total.add_((x @ y).view(total.shape))
         return
-    total, add = total.view(shape), torch.addmm if x.ndim == 2 else torch.baddbmm
-    if x.ndim == 2 and may_use_onednn(x.device) and is_thin(x, y):
-        total.add_(product_by_onednn(x, y))
-    elif x.dtype == total.dtype:
-        add(total, x, y, out=total)
+    total = total.view(shape)
+    if x.dtype == total.dtype:
+        add_product_(total, x, y)
     elif total.is_cuda and total.dtype == torch.float32 and not torch.version.hip:
+        add = torch.addmm if x.ndim == 2 else torch.baddbmm
         add(total, x, y, out_dtype=total.dtype, out=total)
     else:
-        add(total, x.to(total.dtype), y.to(total.dtype), out=total)
+        add_product_(total, x.to(total.dtype), y.to(total.dtype))
 
 
 def addends_of(node: Node) -> list[tuple[Addend, Sequence[Node]]]:

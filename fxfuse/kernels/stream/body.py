@@ -14,9 +14,10 @@ from torch.fx import GraphModule
 from fxfuse.device.store import source_digest
 from fxfuse.internals.bodies import Tracing, in_clean_thread, rounding_as_eager
 from fxfuse.ir.program import Place, Program, axes_of, shape_of
+from fxfuse.kernels.graph_matmul import introduce_to_inductor, use_faster_matmuls
 from fxfuse.kernels.stream.addends import Addend, addends_of
 from fxfuse.kernels.stream.invariants import hoist
-from fxfuse.kernels.stream.products import pin_shared_operands, use_onednn
+from fxfuse.kernels.stream.products import pin_shared_operands
 from fxfuse.kernels.stream.reference import Block
 from fxfuse.kernels.stream.respellings import respellings
 
@@ -53,7 +54,7 @@ class Task:
     summed: tuple[bool, ...]  # for each output, whether it is added to its total
     fixed_sizes: tuple[int | None, ...]  # None for one that stays symbolic
     compiles: bool
-    may_use_onednn: bool
+    may_leave_blas: bool
     settings: tuple[Any, ...]  # of torch's, which compiled code takes for granted
 
 
@@ -105,8 +106,9 @@ def _made(task: Task, example: Sequence[int]) -> Body:
     once = hoist(graph, [node for node, skip in zip(placeholders, varies, strict=True) if not skip])
     if task.compiles:
         pin_shared_operands(graph)
-    if task.compiles and task.may_use_onednn:
-        use_onednn(graph)
+    if task.compiles and task.may_leave_blas:
+        introduce_to_inductor()
+        use_faster_matmuls(graph)
     run = tracing.compiled(graph, source_digest()) if task.compiles else graph.forward
     return Body(once.forward if once else lambda *_: (), run, outputs, tracing.guard())
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from fxfuse.internals.bodies import is_within_a_compile
 from fxfuse.ir.program import Place, Program, Result, axes_of, shape_of
 from fxfuse.kernels.dtypes import wide_dtype
+from fxfuse.kernels.graph_matmul import may_leave_blas
 from fxfuse.kernels.memory import keep_freed_blocks, with_huge_pages
 from fxfuse.kernels.stream.addends import Addend
 from fxfuse.kernels.stream.attention.reach import blocks_in_reach
@@ -19,7 +20,6 @@ from fxfuse.kernels.stream.body import Body, Operand, Task, body_for, passed_as
 from fxfuse.kernels.stream.combiners import COMBINERS
 from fxfuse.kernels.stream.design import steps_for
 from fxfuse.kernels.stream.places import Box, Placed, length_of
-from fxfuse.kernels.stream.products import may_use_onednn
 from fxfuse.kernels.stream.respellings import is_narrow
 from fxfuse.planner.blocks import spans
 
@@ -182,7 +182,7 @@ class _Loop:
             summed=tuple(flag for target in self.targets for flag in target.summed),
             fixed_sizes=(),
             compiles=program.schedule.compiles and not is_within_a_compile(),
-            may_use_onednn=may_use_onednn(self.device),
+            may_leave_blas=may_leave_blas(self.device),
             settings=(
                 torch.get_num_threads(),
                 torch.are_deterministic_algorithms_enabled(),

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from fxfuse.ir.program import Program
+from fxfuse.kernels.graph_matmul import may_leave_blas
 from fxfuse.kernels.stream.attention.design import HELD_PER_SCORE, blocking_for
 from fxfuse.kernels.stream.attention.pairs import Pairs
 from fxfuse.kernels.stream.attention.steps import shared_dims
 from fxfuse.kernels.stream.attention.tiles import merged_rows, needed_tiles
 from fxfuse.kernels.stream.places import Box, length_of
-from fxfuse.kernels.stream.products import may_use_onednn
 from fxfuse.planner.blocks import boxes, count_of, even_step, spans
 from fxfuse.planner.machine import prefers_onednn
 
@@ -37,7 +37,7 @@ def _blocks(pairs: Pairs, needed: Tensor) -> Iterator[Box]:
     v, reach = pairs[pairs.program.steps[-1].args["v"]], needed.float().mean().item() * pairs.keys
     group = math.prod(batch_shape[len(batch_shape) - shared_dims(v) :])
     by_onednn = (
-        schedule.compiles and v.dtype == torch.float32 and may_use_onednn(v.device) and prefers_onednn()
+        schedule.compiles and v.dtype == torch.float32 and may_leave_blas(v.device) and prefers_onednn()
     )
     rows, heads = blocking_for(queries, pairs.keys, reach, group, not v.is_cpu, by_onednn)
     count = 1 if schedule.is_forced else count_of(rows, attention.tile)
