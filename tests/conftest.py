@@ -1,6 +1,7 @@
 import gc
 import os
 import tempfile
+from unittest import mock
 
 import torch
 
@@ -11,6 +12,7 @@ if not torch.cuda.is_available():
 
 import pytest
 
+from fxfuse.kernels import batched_matmul
 from fxfuse.planner import rates
 
 # Tracing makes so many objects that the default threshold spends a seventh of the time collecting.
@@ -43,6 +45,18 @@ def fixed_rates(request, monkeypatch):
     """What a plan chooses must not depend on how fast, or how busy, this machine is."""
     if not request.node.get_closest_marker("measures_rates"):
         monkeypatch.setattr(rates, "_measured_once", lambda *_: None)
+
+
+@pytest.fixture
+def own_matmul(monkeypatch):
+    """BLAS is taken to be slow, for products of any size. Gives the calls that reach the C++ kernel."""
+    kernel = mock.Mock(wraps=batched_matmul._kernel())
+    assert batched_matmul._kernel() is not None
+    monkeypatch.setattr(rates, "onednn_speedup", lambda: 3.0)
+    monkeypatch.setattr(batched_matmul, "_kernel", lambda: kernel)
+    for threshold in ("_LEAST_FLOPS", "_LEAST_SIDE", "_LEAST_BAND"):
+        monkeypatch.setattr(batched_matmul, threshold, 1)
+    return kernel
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from fxfuse.internals.compiler import inductor_cache_folder
 def source_digest() -> str:
     """Stands for fxfuse's version in a cache's key, since a checkout changes under one version number."""
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+    for path in sorted(x for kind in ("*.py", "*.cpp") for x in Path(__file__).parents[1].rglob(kind)):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 

@@ -1,5 +1,6 @@
 // Many small fp32 products of strided matrices: c = alpha * a @ b, or c += that.
 // Torch gives a batch to BLAS alone, which on some CPUs leaves two thirds of their rate unused.
+// One of a and c may be a band, of which nothing outside its diagonals is read or written.
 
 #include <algorithm>
 #include <cstdint>
@@ -19,6 +20,8 @@ constexpr int SUMS = REGISTERS * 3 / 4;  // the registers that hold a tile of c
 constexpr int64_t DEPTH = 96;  // a longer sum would round worse, and its panel would leave the cache
 constexpr int64_t TASK_ROWS = 288, TASK_COLUMNS = 384;  // so much of c stays in cache
 constexpr int BATCH_DIMS = 3;
+constexpr int GROUP = SUMS / VECTORS;  // the rows of a band that share a span of columns
+enum Banded : int64_t { NEITHER, A, C };
 
 using Vector = float __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
@@ -30,6 +33,8 @@ struct Problem {
   int64_t batch[BATCH_DIMS], rows, columns;
   Strides a, b, c;
   int64_t depth, accumulates, threads;
+  Banded banded;
+  int64_t low, high;  // the band has the elements whose column - row lies from low to high
 };
 
 // Some rows of a, times one panel of b.
@@ -140,20 +145,92 @@ int64_t even_step(int64_t size, int64_t most, int64_t unit) {
   return pieces_of(pieces_of(size, pieces_of(size, most)), unit) * unit;
 }
 
-void run_task(const Problem& p, const float* a, const float* b, float* c, int64_t rows, int64_t columns,
-              float alpha) {
+// The columns of a tile that row 0 of a band has. Each later row's lie one further on.
+struct Reach {
+  int64_t start, stop, size;
+  int64_t start_of(int64_t row) const { return std::clamp<int64_t>(start + row, 0, size); }
+  int64_t stop_of(int64_t row) const { return std::clamp<int64_t>(stop + row, 0, size); }
+};
+
+Tile from_row(Tile tile, int64_t row) {
+  tile.a += row * tile.a_row, tile.c += row * tile.c_row;
+  return tile;
+}
+
+// Where the rows differ in reach, their products go through a buffer.
+void multiply_into_band(const Tile& tile, Reach reach, int64_t rows) {
+  if (reach.start_of(rows - 1) == 0 && reach.stop_of(0) == tile.width) return multiply_rows<VECTORS>(tile, rows);
+  alignas(64) float products[2 * GROUP * WIDTH];
+  const int64_t first = reach.start_of(0) / LANES * LANES;
+  Tile part = tile;
+  part.b += first, part.c = products, part.c_row = WIDTH, part.accumulates = false;
+  part.width = pieces_of(reach.stop_of(rows - 1) - first, LANES) * LANES;
+  multiply_rows<VECTORS>(part, rows);
+  for (int64_t i = 0; i < rows; ++i) {
+    const int64_t start = reach.start_of(i), count = reach.stop_of(i) - start;
+    const float* __restrict source = products + i * WIDTH + start - first;
+    float* __restrict target = tile.c + i * tile.c_row + start;
+    if (!tile.accumulates) std::copy_n(source, count, target);
+    else for (int64_t j = 0; j < count; ++j) target[j] += source[j];
+  }
+}
+
+// Adds to c. The columns that only some of the rows have are copied, with zeros for the others.
+void multiply_band(const Tile& tile, Reach reach, int64_t rows) {
+  const int64_t shared = reach.start_of(rows - 1);
+  const int64_t cuts[] = {reach.start_of(0), shared, std::max(reach.stop_of(0), shared), reach.stop_of(rows - 1)};
+  for (int piece = 0; piece < 3; ++piece) {
+    Tile part = tile;
+    const int64_t first = cuts[piece];
+    part.a += first * tile.a_column, part.b += first * tile.b_row, part.depth = cuts[piece + 1] - first;
+    if (part.depth <= 0) continue;
+    float corner[GROUP * GROUP] = {};
+    if (piece != 1) {
+      for (int64_t i = 0; i < rows; ++i) {
+        const int64_t stop = std::min(reach.stop_of(i), first + part.depth);
+        for (int64_t k = std::max(reach.start_of(i), first); k < stop; ++k)
+          corner[i * GROUP + k - first] = tile.a[i * tile.a_row + k * tile.a_column];
+      }
+      part.a = corner, part.a_row = GROUP, part.a_column = 1;
+    }
+    multiply_rows<VECTORS>(part, rows);
+  }
+}
+
+// A block of c. Its corner is at `row` and `column` of the matrix, and a, b and c point there.
+struct Task {
+  const float *a, *b;
+  float* c;
+  int64_t row, column, rows, columns;
+};
+
+void run(const Problem& p, const Task& task, float alpha) {
   alignas(64) float panel[DEPTH * WIDTH];
-  const int64_t step = even_step(p.depth, DEPTH, LANES);
-  for (int64_t k = 0; k < p.depth; k += step) {
-    for (int64_t j = 0; j < columns; j += WIDTH) {
-      const int64_t depth = std::min(step, p.depth - k), width = std::min<int64_t>(WIDTH, columns - j);
-      Tile tile{a + k * p.a.column, b + k * p.b.row + j * p.b.column, c + j, p.a.row, p.a.column, p.b.row,
-                p.c.row, depth, width, alpha, p.accumulates || k > 0};
-      if (p.b.column != 1 || width % LANES || (p.b.row > WIDTH && rows > 8)) {
+  const Reach depths{p.low + task.row, p.high + 1 + task.row, p.depth};
+  const int64_t start = p.banded == A ? depths.start_of(0) : 0;
+  const int64_t stop = p.banded == A ? depths.stop_of(task.rows - 1) : p.depth;
+  for (int64_t i = 0; i < task.rows && p.banded == A && !p.accumulates; ++i)
+    std::fill_n(task.c + i * p.c.row, task.columns, 0.0f);
+  const int64_t step = even_step(std::max<int64_t>(stop - start, 1), DEPTH, LANES);
+  for (int64_t k = start; k < stop; k += step) {
+    for (int64_t j = 0; j < task.columns; j += WIDTH) {
+      const int64_t depth = std::min(step, stop - k), width = std::min<int64_t>(WIDTH, task.columns - j);
+      Tile tile{task.a + k * p.a.column, task.b + k * p.b.row + j * p.b.column, task.c + j, p.a.row, p.a.column,
+                p.b.row, p.c.row, depth, width, alpha, p.accumulates || k > 0 || p.banded == A};
+      if (p.b.column != 1 || width % LANES || (p.b.row > WIDTH && task.rows > 8)) {
         pack(tile.b, p.b, depth, width, panel);
         tile.b = panel, tile.b_row = WIDTH;
       }
-      multiply_rows<VECTORS>(tile, rows);
+      if (p.banded == NEITHER) {
+        multiply_rows<VECTORS>(tile, task.rows);
+        continue;
+      }
+      const int64_t shift = task.row - (p.banded == A ? k : task.column + j), size = p.banded == A ? depth : width;
+      const int64_t last = std::min(task.rows, size - p.low - shift), height = p.banded == A ? GROUP : 2 * GROUP;
+      for (int64_t i = std::max<int64_t>(-p.high - shift, 0); i < last; i += height) {
+        const Reach reach{p.low + shift + i, p.high + 1 + shift + i, size};
+        (p.banded == A ? multiply_band : multiply_into_band)(from_row(tile, i), reach, std::min(height, last - i));
+      }
     }
   }
 }
@@ -165,9 +242,11 @@ extern "C" __attribute__((visibility("default"))) void batched_matmul(
     const float* a, const float* b, float* c, const Problem* problem, float alpha) {
   const Problem& p = *problem;
   const int64_t matrices = p.batch[0] * p.batch[1] * p.batch[2];
-  const int64_t width = even_step(p.columns, TASK_COLUMNS, WIDTH), across = pieces_of(p.columns, width);
+  // A banded c is cut by columns alone, so that each panel of b is packed once.
+  const int64_t width = even_step(p.columns, p.banded == C ? WIDTH : TASK_COLUMNS, WIDTH);
+  const int64_t across = pieces_of(p.columns, width);
   const int64_t cuts = matrices * across < 8 * p.threads && matrices * across % p.threads ? p.threads : 1;
-  const int64_t height = pieces_of(p.rows, cuts * pieces_of(p.rows, cuts * TASK_ROWS));
+  const int64_t height = p.banded == C ? p.rows : pieces_of(p.rows, cuts * pieces_of(p.rows, cuts * TASK_ROWS));
   const int64_t down = pieces_of(p.rows, height);
 #pragma omp parallel for schedule(static) num_threads(p.threads)
   for (int64_t task = 0; task < matrices * down * across; ++task) {
@@ -178,6 +257,6 @@ extern "C" __attribute__((visibility("default"))) void batched_matmul(
       at_a += index * p.a.batch[dim], at_b += index * p.b.batch[dim], at_c += index * p.c.batch[dim];
     }
     const int64_t rows = std::min(height, p.rows - i), columns = std::min(width, p.columns - j);
-    run_task(p, a + at_a, b + at_b, c + at_c, rows, columns, alpha);
+    run(p, {a + at_a, b + at_b, c + at_c, i, j, rows, columns}, alpha);
   }
 }

@@ -8,6 +8,7 @@ import math
 import struct
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +17,48 @@ from fxfuse.internals.compiler import compiled_cpp
 from fxfuse.planner.machine import prefers_onednn
 
 BATCH_DIMS = 3
-_LEAST_FLOPS, _LEAST_SIDE = 2**22, 8
-_PROBLEM = struct.Struct(f"{4 * (BATCH_DIMS + 2) + 3}q")
+_LEAST_FLOPS, _LEAST_SIDE, _LEAST_BAND = 2**22, 8, 16
+_PROBLEM = struct.Struct(f"{4 * (BATCH_DIMS + 2) + 6}q")
+
+
+class Band(NamedTuple):
+    """A matrix of `columns` columns that has only `diagonals[..., i, w]`, in column `i + first + w`."""
+
+    diagonals: Tensor
+    first: int
+    columns: int
+    is_transposed: bool = False
+
+    @property
+    def mT(self) -> Band:
+        return self._replace(is_transposed=not self.is_transposed)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *batch, rows, _ = self.diagonals.shape
+        return *batch, *self._oriented(rows, self.columns)
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """The least and the greatest of column - row."""
+        last = self.first + self.diagonals.shape[-1] - 1
+        return (-last, -self.first) if self.is_transposed else (self.first, last)
+
+    def stride(self) -> tuple[int, ...]:
+        *batch, row, column = self.diagonals.stride()
+        return *batch, *self._oriented(row - column, column)
+
+    def data_ptr(self) -> int:
+        return self.diagonals.data_ptr() - self.first * self.diagonals.stride(-1) * self.diagonals.itemsize
+
+    def fill_cut_rows(self, value: float) -> None:
+        """Fills each row that has an element outside the matrix. A product then overwrites the others."""
+        last = self.first + self.diagonals.shape[-1] - 1
+        self.diagonals[..., : max(-self.first, 0), :] = value
+        self.diagonals[..., max(self.columns - last, 0) :, :] = value
+
+    def _oriented(self, row: int, column: int) -> tuple[int, int]:
+        return (column, row) if self.is_transposed else (row, column)
 
 
 @functools.cache
@@ -37,23 +78,43 @@ def suits_sizes(batch: int, rows: int, depth: int, columns: int) -> bool:
     return is_large and min(2 * rows, columns) >= _LEAST_SIDE and prefers_onednn()
 
 
+def takes(*operands: Tensor) -> bool:
+    """Whatever their sizes. They have one batch shape."""
+    batch = operands[0].shape[:-2]
+    return len(batch) - batch.count(1) <= BATCH_DIMS and all(
+        x.is_cpu and x.dtype == torch.float32 and not x.is_neg() and x.shape[:-2] == batch for x in operands
+    )
+
+
 def suits(x: Tensor, y: Tensor) -> bool:
-    is_plain = x.is_cpu and x.dtype == y.dtype == torch.float32 and not (x.is_neg() or y.is_neg())
     *batch, rows, depth = x.shape
-    if not (is_plain and len(batch) - batch.count(1) <= BATCH_DIMS and x.shape[:-2] == y.shape[:-2]):
-        return False
-    return suits_sizes(math.prod(batch), rows, depth, y.shape[-1]) and _kernel() is not None
+    return takes(x, y) and suits_sizes(math.prod(batch), rows, depth, y.shape[-1]) and _kernel() is not None
 
 
-def multiply(x: Tensor, y: Tensor, out: Tensor, scale: float = 1, accumulates: bool = False) -> Tensor:
-    """For operands that it `suits`, of any strides. The rows of `out` are contiguous, and do not overlap."""
+def suits_band(x: Tensor, y: Tensor, width: int) -> bool:
+    """For `width` diagonals between the rows of `x` and of `y`. A narrower band is mostly edges."""
+    *batch, rows, depth = x.shape
+    is_large = width >= _LEAST_BAND and y.numel() > 0 and takes(x, y)
+    return is_large and suits_sizes(math.prod(batch), rows, width, depth) and _kernel() is not None
+
+
+def multiply(
+    x: Tensor | Band, y: Tensor, out: Tensor | Band, scale: float = 1, accumulates: bool = False
+) -> None:
+    """For operands that it `takes`, of any strides. The rows of `out` are contiguous, and do not overlap.
+
+    At most one is a band. The sum has at least one term, unless `x` is the band.
+    """
     kernel, shape = _kernel(), out.shape
     assert kernel and shape == (*x.shape[:-1], y.shape[-1]) and x.shape[-1] == y.shape[-2]
-    assert out.dtype == torch.float32 and out.is_cpu and out.stride(-1) == 1
+    assert takes(*(each.diagonals if isinstance(each, Band) else each for each in (x, y, out)))
+    assert out.stride()[-1] == 1
+    if 0 in shape:
+        return
     dims = [*(dim for dim, size in enumerate(shape[:-2]) if size != 1), -2, -1]
     numbers: list[int] = []
     for each in (shape, x.stride(), y.stride(), out.stride()):
         numbers += [1] * (BATCH_DIMS + 2 - len(dims)) + [each[dim] for dim in dims]
-    problem = _PROBLEM.pack(*numbers, x.shape[-1], accumulates, torch.get_num_threads())
+    band = (1, *x.reach) if isinstance(x, Band) else (2, *out.reach) if isinstance(out, Band) else (0, 0, 0)
+    problem = _PROBLEM.pack(*numbers, x.shape[-1], accumulates, torch.get_num_threads(), *band)
     kernel(x.data_ptr(), y.data_ptr(), out.data_ptr(), problem, scale)
-    return out

@@ -184,7 +184,7 @@ class Step:
 
     def _is_from_a_fallback(self, node: Node) -> bool:
         """Inductor writes over no result that an op has allocated for itself."""
-        return self._kinds[node] is Kind.PART or is_ours(node) or self.uses_onednn(node)
+        return self._kinds[node] is Kind.PART or is_ours(node)
 
     def _protect_the_callers_tensors(self) -> None:
         """No plan saves one that the partitioner did not, but for weights, or reads a written one again."""

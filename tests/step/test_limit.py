@@ -129,7 +129,6 @@ def test_a_triangle_update_under_inductor_multiplies_whole_matrices_within_the_l
             update = torch.einsum("ikc,jkc->ijc", self.left(z).sigmoid(), self.right(z).tanh())
             return (update.tanh() @ self.left.weight @ self.right.weight).sum(0)
 
-    monkeypatch.setattr("fxfuse.kernels.stream.products.prefers_onednn", lambda: True)
     model, z, strides = Triangle(), torch.randn(128, 128, 64, requires_grad=True), []
     options = {"disable": "stream", "memory_limit": "30MiB"}
     fast, multiply = fxfuse.optimize(model, **options), torch.bmm

@@ -7,7 +7,7 @@ from types import ModuleType
 
 from torch import Tensor
 
-from fxfuse.kernels.band import diagonals, torch_path
+from fxfuse.kernels.band import diagonals, skewed
 from fxfuse.kernels.band.edges import Edge, add_rows
 from fxfuse.kernels.band.parts import Offsets, Part, split_band, width_of
 from fxfuse.kernels.band.trial import BandTrial
@@ -82,7 +82,7 @@ def _use_triton(product: str, parts: tuple[Part, ...], rows: Tensor, edge: Edge,
 def _method(part: Part, triton: bool) -> ModuleType:
     tiled = isinstance(part.offsets, range)
     if not triton:
-        return torch_path if tiled else diagonals
+        return skewed if tiled else diagonals
     from fxfuse.kernels.band import triton_diagonals, triton_tiles
 
     return triton_tiles if tiled else triton_diagonals

@@ -18,7 +18,7 @@ from fxfuse.kernels.attention.dense import (
     unshifted_sums,
 )
 from fxfuse.kernels.dtypes import wide_dtype
-from fxfuse.kernels.matmul import Factor
+from fxfuse.kernels.matmul import Factor, product
 from fxfuse.planner.blocks import spans
 
 Queries = tuple[slice, slice, slice]
@@ -60,7 +60,9 @@ def _base_2_logits(
     one_hot = torch.eye(height + width, dtype=rows.dtype, device=rows.device)[None, None] * LOG2_E
     codes = _bias(*one_hot.split((height, width), 3))[0, 0]  # they turn an infinite term into NaN
     for part, terms in zip(q.split(block, 2), torch.cat((rows, columns), 3).split(block, 2)):
-        bias = torch.matmul(terms, codes, out=scratch.resize_(*terms.shape[:3], height * width))
+        bias = product(
+            terms, codes.expand(*terms.shape[:2], -1, -1), scratch.resize_(*terms.shape[:3], height * width)
+        )
         yield keys.add_product_(bias, part, scale * LOG2_E)
 
 

@@ -25,6 +25,7 @@ from fxfuse.kernels.attention.dense import (
 )
 from fxfuse.kernels.dtypes import wide_dtype
 from fxfuse.kernels.matmul import Factor
+from fxfuse.kernels.window_attention import banded
 from fxfuse.kernels.window_attention.window import Window
 from fxfuse.planner.blocks import even_step
 
@@ -121,6 +122,8 @@ def _split_run(
 
 def forward(operands: Sequence[Tensor], window: Window, scale: float, out: Tensor, log_sum: Tensor) -> None:
     q, k, v = operands
+    if banded.serves(q, k, v, window) and banded.forward(q, k, v, window, scale, out, log_sum):
+        return
     if window.may_be_blind:
         out.zero_()
         log_sum.fill_(torch.inf)
@@ -149,6 +152,10 @@ def backward(
     gradients: Sequence[Tensor],
 ) -> None:
     q, k, v = operands
+    if banded.serves(q, k, v, window) and banded.backward(
+        grad, q, k, v, out, log_sum, window, scale, gradients
+    ):
+        return
     grad_q, grad_k, grad_v = gradients
     sum_k, sum_v = (x.to(wide_dtype(x.dtype)).zero_() for x in (grad_k, grad_v))
     if window.may_be_blind:

@@ -14,7 +14,8 @@ import fxfuse
 from fxfuse.device.meters import peak_bytes
 from fxfuse.internals.onednn import has_onednn
 from fxfuse.ir.program import Program, Schedule
-from fxfuse.kernels.stream import body, loop, products
+from fxfuse.kernels import graph_matmul
+from fxfuse.kernels.stream import body, loop
 from fxfuse.kernels.stream.design import steps_for
 from fxfuse.units import MIB
 from tests.passes.harness import Rewritten, assert_close, assert_like_eager
@@ -266,7 +267,7 @@ def test_a_compiled_maximum_in_bf16_has_a_finite_gradient():
 @pytest.mark.slow
 @pytest.mark.skipif(not has_onednn(), reason="needs oneDNN")
 def test_few_rows_by_a_large_weight_go_to_onednn():
-    with mock.patch.object(products, "onednn_matmul", wraps=products.onednn_matmul) as product:
+    with mock.patch.object(graph_matmul, "onednn_matmul", wraps=graph_matmul.onednn_matmul) as product:
         streamed(
             lambda x, y, _: F.linear(x, y).softmax(-1).amax(-1),
             *tokens(7, 2**16, 64),
