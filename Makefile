@@ -11,7 +11,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder -q
 .PHONY: demo test test-slow lint
 
 demo: $(VENV)/.ready
-	$(BIN)/python examples/outer_product.py
+	$(BIN)/python examples/language_model.py
 
 test: $(VENV)/.ready
 	$(PYTEST) -m "not slow"

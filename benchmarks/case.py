@@ -60,7 +60,6 @@ class Case:
     sizes: Mapping[str, Any]
     dtype: torch.dtype
     entrants: Mapping[str, Entrant]
-    goal: float | None = None
     apart: bool = False
 
     @property

@@ -137,7 +137,6 @@ class Model(NamedTuple):
     tiny: tuple[int, ...]
     cpu: tuple[int, ...]
     gpu: tuple[int, ...]
-    gpu_goal: float | None = None
     modes: tuple[str, ...] = ()
     passes: tuple[bool, ...] = (False, True)
 
@@ -145,15 +144,15 @@ class Model(NamedTuple):
 _BANDS = "band", "window_attention", "attention"
 _LONGFORMER = (32, 64, 8, 1, 50), (2048, 768, 512, 1, 1000), (4096, 768, 512, 12, 50265)
 MODELS: Mapping[str, Model] = {
-    "esmfold2_outer": Model(("outer_linear",), esmfold2_outer, (12, 9), (192, 128), (768, 512), 1.4),
-    "sam": Model(("rel_pos",), sam, (96, 64, 4, 2), (512, 768, 14, 2), (1024, 768, 14, 12), 1.2, ("eager",)),
+    "esmfold2_outer": Model(("outer_linear",), esmfold2_outer, (12, 9), (192, 128), (768, 512)),
+    "sam": Model(("rel_pos",), sam, (96, 64, 4, 2), (512, 768, 14, 2), (1024, 768, 14, 12), ("eager",)),
     "modernbert": Model(
         ("window_attention",), modernbert,
         (32, 64, 8, 2, 50), (2048, 768, 128, 3, 1000), (8192, 768, 128, 22, 50368),
-        1.5, ("eager", "flex_attention"),
+        ("eager", "flex_attention"),
     ),
     "longformer_layer": Model(_BANDS, longformer_layer, (32, 64, 8), (4096, 768, 512), (4096, 768, 512)),
-    "longformer": Model(_BANDS, longformer, *_LONGFORMER, 1.5),
+    "longformer": Model(_BANDS, longformer, *_LONGFORMER),
     "longformer_global": Model(_BANDS, partial(longformer, is_global=True), *_LONGFORMER),
     "longformer_dropout": Model(_BANDS, partial(longformer, dropout=0.1), *_LONGFORMER, passes=(True,)),
 }  # fmt: skip
@@ -188,6 +187,6 @@ def cases(setting: Setting) -> Iterator[Case]:
     dtype = torch.bfloat16 if setting.on_gpu else torch.float32
     for name, model in MODELS.items():
         sizes = named_sizes(model.builder, getattr(model, setting.size))
-        goal, entrants = getattr(model, f"{setting.size}_goal", None), _entrants(model, setting)
+        entrants = _entrants(model, setting)
         for training in model.passes:
-            yield Case("models", name, training, model.builder, sizes, dtype, entrants, goal, setting.on_gpu)
+            yield Case("models", name, training, model.builder, sizes, dtype, entrants, setting.on_gpu)

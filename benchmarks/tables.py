@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,16 +13,27 @@ from benchmarks.suites import all_cases
 
 Figures = dict[str, Any]
 NOTHING = "–"
+TITLES = {
+    "steps": "Whole steps",
+    "models": "Models at their published widths",
+    "streams": "Streams",
+    "attention": "Attention",
+    "kernels": "Kernels",
+}
 
 
 class Comparison(NamedTuple):
-    """For each sort of peer, the fastest."""
+    """`eager` and `compiled` are the fastest of their sorts. `others` are the remaining peers."""
 
     case: Case
     ours: Figures
     eager: Figures
     compiled: Figures
-    by_hand: Figures
+    others: list[Figures]
+
+    @property
+    def other(self) -> Figures:
+        return _fastest(self.others)
 
     @property
     def stock(self) -> Figures:
@@ -29,7 +41,7 @@ class Comparison(NamedTuple):
 
     @property
     def best(self) -> Figures:
-        return _fastest([self.stock, self.by_hand])
+        return _fastest([self.stock, self.other])
 
     def speed_over(self, peer: Figures) -> float | None:
         return (
@@ -38,6 +50,12 @@ class Comparison(NamedTuple):
 
     def loses_to(self, peer: Figures) -> bool:
         return bool(self.speed_over(peer)) and is_behind(self.ours["seconds"], peer["seconds"])
+
+    @property
+    def better_peers(self) -> list[Figures]:
+        """Those that are both faster and smaller."""
+        faster = filter(self.loses_to, (self.eager, self.compiled, *self.others))
+        return [peer for peer in faster if peer["peak_bytes"] + 2**20 <= self.ours["peak_bytes"]]
 
 
 def _fastest(peers: Sequence[Figures]) -> Figures:
@@ -48,10 +66,11 @@ def comparisons(results: Results, *suites: str) -> list[Comparison]:
     found = []
     for case in all_cases(results.setting).values():
         if case.suite in suites and (saved := results.figures(case.key)):
-            sorts: dict[str, list[Figures]] = {OURS: [], EAGER: [], COMPILED: [], "by hand": []}
+            sorts: dict[str, list[Figures]] = {OURS: [], EAGER: [], COMPILED: []}
+            others: list[Figures] = []
             for name, figures in saved.items():
-                sorts.get(name.split(",")[0], sorts["by hand"]).append(figures | {"name": name})
-            found.append(Comparison(case, *map(_fastest, sorts.values())))
+                sorts.get(name.split(",")[0], others).append(figures | {"name": name})
+            found.append(Comparison(case, *map(_fastest, sorts.values()), others))
     return found
 
 
@@ -65,14 +84,14 @@ def _number(value: float | None, unit: str = "") -> str:
 
 
 def _ms(figures: Figures) -> str:
+    return _number(1e3 * figures["seconds"])
+
+
+def _measured(figures: Figures) -> str:
     if "seconds" not in figures:
         return "failed" if "problem" in figures else NOTHING
-    label = figures["name"].removeprefix(EAGER).removeprefix(COMPILED).removeprefix(OURS).lstrip(", ")
-    return _number(1e3 * figures["seconds"]) + (f" ({label})" if label else "")
-
-
-def _mib(figures: Figures) -> str:
-    return f"{figures['peak_bytes'] / 2**20:,.0f}" if "peak_bytes" in figures else NOTHING
+    name = figures["name"].removeprefix(EAGER).removeprefix(COMPILED).removeprefix(OURS).lstrip(", ")
+    return f"{name}: " * bool(name) + f"{_ms(figures)} ({figures['peak_bytes'] / 2**20:,.0f})"
 
 
 def _speed(row: Comparison, peer: Figures) -> str:
@@ -88,61 +107,76 @@ def label(case: Case) -> str:
     return case.name + ", training" * case.training
 
 
-def _goal(row: Comparison, results: Results) -> str:
-    speed = row.speed_over(row.best if results.setting.size == "gpu" else row.stock)
-    if not row.case.goal or not speed:
-        return NOTHING
-    return f"{row.case.goal:g}×" + (", missed" if speed < row.case.goal else "")
+def _peers(row: Comparison) -> str:
+    """Of the peers that are not stock, each that no other beats in both time and memory."""
+    timed = sorted((x for x in row.others if "seconds" in x), key=lambda x: x["seconds"])
+    kept = [x for at, x in enumerate(timed) if all(x["peak_bytes"] < y["peak_bytes"] for y in timed[:at])]
+    return "; ".join(map(_measured, kept)) or NOTHING
 
 
-def _main_table(results: Results) -> Iterator[str]:
-    def cells(row: Comparison) -> list[str]:
+def _suite_table(results: Results, suite: str) -> Iterator[str]:
+    def share_of_floor(row: Comparison) -> str:
         floor, seconds = results.floor_seconds(row.case.key), row.ours.get("seconds")
-        return [
-            label(row.case),
-            *map(_ms, (row.eager, row.compiled, row.by_hand, row.ours)),
-            _speed(row, row.stock),
-            _speed(row, row.best),
-            _goal(row, results),
-            f"{floor / seconds:.0%}" if floor and seconds else NOTHING,
-            f"{_mib(row.stock)} → {_mib(row.ours)}",
-            f"{row.ours['error']:.0e}".replace("0e+00", "0") if "error" in row.ours else NOTHING,
-            _rewrites(row),
-        ]
+        return f"{floor / seconds:.0%}" if floor and seconds else NOTHING
 
-    if rows := comparisons(results, "kernels", "attention", "streams", "models"):
-        yield (
-            "Times are in ms. *Stock* is the faster of eager and torch.compile, and *best* includes "
-            "the code written by hand. Bold marks a loss of more than 5% and 20 µs. The goal is over "
-            + ("the best peer." if results.setting.size == "gpu" else "stock.")
+    columns = {
+        "Case": lambda row: label(row.case),
+        EAGER: lambda row: _measured(row.eager),
+        COMPILED: lambda row: _measured(row.compiled),
+        "Other peers": _peers,
+        OURS: lambda row: _measured(row.ours),
+        "Over the fastest": lambda row: _speed(row, row.best),
+    }
+    if suite == "kernels":
+        columns["Of the floor"] = share_of_floor
+    if suite in ("steps", "models"):
+        columns["Rewrites"] = _rewrites
+    rows = comparisons(results, suite)
+    yield _table(list(columns), [[cell(row) for cell in columns.values()] for row in rows])
+    if suite in ("steps", "models"):
+        sizes = {row.case.name: results.records[row.case.key]["sizes"] for row in rows}
+        each = (f"{name} ({', '.join(f'{x} {n}' for x, n in sizes[name].items())})" for name in sizes)
+        yield f"Sizes: {'; '.join(each)}."
+    yield " ".join(_summary(rows))
+
+
+def _summary(rows: Sequence[Comparison]) -> Iterator[str]:
+    means = [
+        f"{statistics.geometric_mean(speeds):.2f}× {name}"
+        for training, name in enumerate(("forward", "in training"))
+        if (
+            speeds := [
+                x for row in rows if row.case.training == training and (x := row.speed_over(row.stock))
+            ]
         )
-        header = "Case", EAGER, COMPILED, "By hand", OURS, "Over stock", "Over best", "Goal", "Of the floor"
-        yield _table((*header, "Peak MiB, stock → fxfuse", "Error", "Rewrites"), [cells(row) for row in rows])
-    if sizes := {
-        row.case.name: results.records[row.case.key]["sizes"] for row in rows if row.case.suite == "models"
-    }:
-        each = (
-            f"{name} ({', '.join(f'{size} {value}' for size, value in sizes[name].items())})"
-            for name in sizes
-        )
-        yield f"The models' sizes: {'; '.join(each)}."
+    ]
+    if means:
+        yield f"Over the faster of eager and torch.compile, the geometric mean is {' and '.join(means)}."
+    yield f"The largest error is {max(row.ours.get('error', 0) for row in rows):.0e}."
+    beaten = [f"{peer['name']} on {label(row.case)}" for row in rows for peer in row.better_peers]
+    yield f"Both faster and smaller than fxfuse: {'; '.join(beaten) or 'no peer'}."
+
+
+def _suites(results: Results) -> Iterator[str]:
+    for suite, title in TITLES.items():
+        if comparisons(results, suite):
+            yield f"#### {title}"
+            yield from _suite_table(results, suite)
 
 
 def _scaling(results: Results) -> Iterator[str]:
     timed = {row.case.key: row for row in comparisons(results, "scaling") if "seconds" in row.ours}
-    rows = []
+    shares: dict[str, list[float]] = {"seconds": [], "peak_bytes": []}
     for key, long in timed.items():
         if ":10x" in key and (short := timed.get(key.replace(":10x", ":1x"))):
-            floors = [results.floor_seconds(row.case.key) or 0.0 for row in (short, long)]
-            growth = [long.ours[figure] / short.ours[figure] for figure in ("seconds", "peak_bytes")]
-            name, times = label(long.case).replace(":10x", ""), f"{_ms(short.ours)} → {_ms(long.ours)}"
-            rows.append(
-                [name, times, *(_number(x, "×") for x in (floors[1] / floors[0], *growth)), _rewrites(long)]
-            )
-    if rows:
-        yield "At ten times the length:"
-        yield _table(
-            ("Case", "fxfuse, ms", "The floor grows", "Time grows", "Memory grows", "Rewrites"), rows
+            before, after = (results.floor_seconds(row.case.key) or 0.0 for row in (short, long))
+            for figure, found in shares.items():
+                found.append(long.ours[figure] / short.ours[figure] * before / after)
+    if times := shares["seconds"]:
+        yield (
+            f"At ten times the length, in {len(times)} cases, time grows {min(times):.2g} to "
+            f"{max(times):.2g} times as much as the floor does, and memory at most "
+            f"{max(shares['peak_bytes']):.2g} times."
         )
 
 
@@ -183,11 +217,9 @@ def _gaps(results: Results) -> Iterator[str]:
         [key, name, f"`{x['problem'].replace('`', '')}`"] for key, name, x in saved if "problem" in x
     ]:
         yield _table(("Case", "Failed", "Why"), failed)
+    started = {case.suite for case in cases.values() if results.figures(case.key)}
     missing = [case for case in cases.values() if set(case.entrants) - set(results.figures(case.key))]
-    shapes = sum(case.suite == "sweep" for case in missing)
-    names = [case.key for case in missing if case.suite != "sweep"] + [
-        f"{shapes} shapes of the sweep"
-    ] * bool(shapes)
+    names = dict.fromkeys(x.key if x.suite in started - {"sweep"} else f"`{x.suite}`" for x in missing)
     if names:
         yield f"Not measured, or not for every contender: {', '.join(names)}."
     if tests := results.data["tests"]:
@@ -205,7 +237,8 @@ def section(results: Results) -> str:
     facts = (
         f'The "{setting.size}" sizes, with `lower="{setting.lower}"`. '
         f"Versions: {', '.join(f'{name} {version}' for name, version in versions.items())}. "
-        f"The floor uses measured rates: {', '.join(speeds)}."
+        f"The floor uses measured rates: {', '.join(speeds)}. "
+        "A cell gives ms, and the peak in MiB in brackets. Bold marks a loss of more than 5% and 20 µs."
     )
-    parts = (text for part in (_main_table, _scaling, _sweep, _longest, _gaps) for text in part(results))
+    parts = (text for part in (_suites, _scaling, _sweep, _longest, _gaps) for text in part(results))
     return "\n\n".join([f"### {title}", facts, *parts])

@@ -3,9 +3,9 @@ import json
 import pytest
 import torch
 
-from benchmarks import attention, kernels, longest, sweep
+from benchmarks import attention, kernels, longest, streams, sweep
 from benchmarks.__main__ import main
-from benchmarks.case import OURS, Setting
+from benchmarks.case import EAGER, OURS, Setting, stock_ways
 from benchmarks.report import END, START
 from fxfuse.device.error import largest_error
 from fxfuse.measure.step import Step
@@ -19,10 +19,21 @@ def test_code_written_by_hand_computes_what_its_workload_does():
     for case in kernels.cases(TINY):
         subject = case.build("cpu")
         step = Step(subject.args, {}, [], case.training)
-        for name, entrant in list(case.entrants.items())[3:]:
-            if name != "opt_einsum_fx":  # slow to import
+        for name, entrant in case.entrants.items():
+            if name not in (*stock_ways(TINY, True), "opt_einsum_fx"):  # which is slow to import
                 errors[case.key, name] = largest_error(step(entrant.make(subject)), step(subject.model))
     assert len(errors) >= 30 and max(errors.values()) < 1e-5, errors
+
+
+def test_the_specialists_compute_what_their_streams_do():
+    errors = {}
+    for case in streams.cases(TINY):
+        subject = case.build("cpu")
+        step = Step(subject.args, {}, [], case.training)
+        for name, entrant in case.entrants.items():
+            if name != EAGER and not entrant.compiles:
+                errors[case.key, name] = largest_error(step(entrant.make(subject)), step(subject.model))
+    assert len(errors) >= 4 and max(errors.values()) < 1e-5, errors
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
@@ -69,12 +80,13 @@ def test_run_resume_and_report(tmp_path, capsys):
     assert main(command) == 2 and "give another --output" in capsys.readouterr().err
 
     for name, seconds in zip(figures, (4e-3, 2e-3, 1e-3)):
-        figures[name]["seconds"] = seconds
+        figures[name] |= {"seconds": seconds, "peak_bytes": int(1e3 * seconds) * 2**20}
     saved.write_text(json.dumps(data))
     page.write_text(f"before\n\n{START}\nstale\n{END}\nafter\n")
     assert main(["report", str(saved), "--output", str(page)]) == 0
     text = page.read_text()
-    assert "| matmul_chain | 4.00 | – | 1.00 (right to left) | 2.00 | 2.00× | **0.500×** |" in text
+    assert "| matmul_chain | 4.00 (4) | – | right to left: 1.00 (1) | 2.00 (2) | **0.500×** |" in text
+    assert "mean is 2.00× forward" in text and "smaller than fxfuse: right to left on matmul_chain." in text
     assert text.startswith("before\n") and text.endswith("\nafter\n") and "stale" not in text
     assert "matmul_chain" in page.with_suffix(".svg").read_text()
 

@@ -2,12 +2,15 @@ import re
 import runpy
 from pathlib import Path
 
-DEMO = Path(__file__).parents[2] / "examples/outer_product.py"
+import pytest
+
+DEMO = Path(__file__).parents[2] / "examples/language_model.py"
 
 
-def test_the_demo_shows_the_rewrite_and_measures_both_ways(capsys):
-    runpy.run_path(str(DEMO))["main"](residues=96)
+@pytest.mark.slow
+def test_the_demo_shows_the_rewrite_and_measures_three_ways(capsys):
+    runpy.run_path(str(DEMO))["main"](batch=1)
     shown = capsys.readouterr().out
-    assert "outer_linear" in shown
-    errors = re.findall(r"^  (?:eager|fxfuse) .* (\d\.\de[-+]\d+) ", shown, re.MULTILINE)
-    assert len(errors) == 2 and max(map(float, errors)) < 2e-2
+    assert "stream" in shown
+    errors = re.findall(r"^  (?:eager|torch.compile|fxfuse) .* (\d\.\de[-+]\d+) ", shown, re.MULTILINE)
+    assert len(errors) == 3 and max(map(float, errors)) < 1e-4
