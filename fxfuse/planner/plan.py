@@ -121,6 +121,7 @@ class _Tensor:
     held: int = 0  # scratch that is freed once it has been read
     is_made: bool = False  # by a step, so that it is new memory if autograd saves it
     other_layout: Labels | None = None  # a matmul gives its transpose at the same cost
+    batch: Labels = ()  # of the matmul that made it
 
 
 @dataclass
@@ -181,9 +182,10 @@ class _Builder:
                 self._choose(large, a)
                 self._choose(small, b)
                 step = PlanStep((large, small), (*groups.batch, *groups.rows, *groups.columns), groups)
-                straight, flipped = self._orientations(groups)
-                step = step.transposed() if flipped.seconds < straight.seconds else step
-                return self._add(step, cost, copied, may_flip=flipped.seconds == straight.seconds)
+                gathers = map(self._gathered_gradients, (step, step.transposed()))
+                straight, flipped = ((x + y).seconds for x, y in zip(self._orientations(groups), gathers))
+                step = step.transposed() if flipped < straight else step
+                return self._add(step, cost, copied, may_flip=flipped == straight)
         # Eager lays a product out like its larger factor, unless that lacks a label.
         is_free = self.machine.fuses or len(space) > len(own)
         is_last = set(kept) == set(self.network.output) and kept == space and is_free
@@ -263,6 +265,16 @@ class _Builder:
         batch, rows, columns, depth = map(self.network.count, groups)
         sides = (rows, columns), (columns, rows)
         return [matmul_cost(self.machine, self.network.dtype, batch, *each, depth) for each in sides]
+
+    def _gathered_gradients(self, step: PlanStep) -> Cost:
+        """A gradient may come back with an earlier batch innermost, so that BLAS gathers each matrix."""
+        assert step.groups
+        size = sum(
+            self.network.bytes(tensor.labels)
+            for number, inner in zip(step.tensors, (step.groups.depth, step.groups.columns))
+            if (tensor := self.tensors[number]).trains and inner and inner[-1] in tensor.batch
+        )
+        return copy_cost(self.machine, size, size, run=1) if size and not self.machine.fuses else Cost()
 
     def _matmul_costs(
         self, first: int, left: Labels, second: int, right: Labels, kept: Labels
@@ -365,9 +377,8 @@ class _Builder:
         tally.live -= freed
         other = step.transposed().result if may_flip else None
         self.steps.append(step)
-        self.tensors.append(
-            _Tensor(step.result, bool(self._gradients(step.tensors)), None, held, True, other)
-        )
+        trains, batch = bool(self._gradients(step.tensors)), step.groups.batch if step.groups else ()
+        self.tensors.append(_Tensor(step.result, trains, None, held, True, other, batch))
         return len(self.tensors) - 1
 
 

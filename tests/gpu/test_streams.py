@@ -12,7 +12,7 @@ from tests.gpu.test_cuda_graphs import assert_replays_on_new_values
 from tests.integration.compare import watching_compiles
 
 CASES = {case.name: case for case in streams.cases(Setting("tiny", "cpu")) if case.training}
-ALONE = {"force": True, "disable": "contraction"}
+ALONE = {"force": True, "disable": "contraction,attention"}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -28,15 +28,16 @@ def test_both_passes_trace_ahead_of_time_for_any_length(model, compiles):
 @pytest.mark.slow
 def test_all_kinds_run_in_one_graph_that_the_cache_then_serves(compiles):
     model = AllKinds()
-    for expected in ("autograd_cache_miss", "autograd_cache_hit"):
+    for is_first in (True, False):
         torch.compiler.reset()
         counters.clear()
         fast = optimized(model, lower="inductor", dynamic=True, mode="reduce-overhead")
         for length in (22, 14):
             x = tokens(length)
             assert_all_close([fast(x)], [model(x)])
-        # The first time, each stream's body is a miss too.
-        assert {name for name in counters["aot_autograd"] if name.endswith(("_miss", "_hit"))} == {expected}
+        # The first time, another test may have left a stream's body in the cache.
+        assert bool(counters["aot_autograd"]["autograd_cache_miss"]) == is_first
+        assert is_first or counters["aot_autograd"]["autograd_cache_hit"]
     assert [kinds >= set(MODELS) for kinds in compiles] == [True, True]
 
 

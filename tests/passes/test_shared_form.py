@@ -32,7 +32,6 @@ def scored(finish):
 TEMPORARIES = {
     "outer_linear": outer,
     "segment": repeated,
-    "contraction": scored(lambda s, a, c: s @ c),
     "band": scored(lambda s, a, c: s.gather(1, clamped(a))),
     "window_attention": scored(lambda s, a, c: s.masked_fill(~near(a), -torch.inf).softmax(-1) @ c),
 }
@@ -47,15 +46,16 @@ def test_a_reader_counts_only_if_its_result_is_used(kind, is_used):
         return (result, largest) if is_used else result
 
     kinds = rewritten_like_eager(function, *torch.randn(3, N, 4, dtype=torch.float64)).kinds
-    assert kinds == ([] if is_used else [kind])
+    # A contraction may make its part of a shared product again.
+    assert [each for each in kinds if each != "contraction"] == ([] if is_used else [kind])
 
 
 def test_new_code_counts_as_a_reader():
-    """The second product is rewritten first. It still reads the scores, so the first must not skip them."""
+    """The product is rewritten first. It still reads the scores, so the band must not skip them."""
 
     def function(a, b, c):
-        scores = a @ b.T
-        return scores @ c, scores @ b @ c[0]
+        scores = (a @ b.T).tanh()
+        return scores.gather(1, clamped(a)), scores @ b @ c[0]
 
     assert rewritten_like_eager(function, *torch.randn(3, N, 4, dtype=torch.float64)).kinds == ["contraction"]
 

@@ -101,3 +101,12 @@ def test_a_trained_weight_is_not_spread_over_a_long_axis_to_save_page_faults():
     network = Network(operands, (tokens, hidden), (2**17, 64, 256), torch.float32, frozenset(range(3)))
     machine = replace(machine_for(CPU, "cpu"), fault_bandwidth=0.3e9)
     assert set(ranked_plans(network, machine)[0].order[0]) == {0, 1}
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_gradient_does_not_reach_a_batched_product_with_its_batch_innermost(trains):
+    z, u, v, i, w = range(5)
+    operands, trained = ((z, u, i), (z, v, i), (u, v, w)), frozenset(range(3 * trains))
+    network = Network(operands, (w, z), (4096, 16, 16, 5, 16), torch.float32, trained)
+    last = plan_for(network, ((0, 1), (3, 2)), machine_for(CPU, "cpu", False)).steps[-1]
+    assert last.groups.rows == ((z,) if trains else (w,))
