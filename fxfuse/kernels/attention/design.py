@@ -9,7 +9,7 @@ import torch
 from fxfuse.planner.cost import Cost
 from fxfuse.planner.machine import Machine
 
-BLOCKED = "blocks of SDPA"
+BLOCKED = "blocks of queries"
 TRITON_FLASH = "flash kernel (Triton)"
 TORCH_FLASH = "flash kernel (PyTorch)"
 LARGEST_HEAD = 256
