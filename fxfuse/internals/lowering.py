@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.autograd import Function
 from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 # Otherwise autograd holds the gradients of the results until the whole backward has run.
 FREES_TANGENTS = hasattr(Function, "boxed_grads_call")
@@ -150,6 +151,11 @@ def original_op_of(node: Node) -> str | None:
     """The ATen op whose decomposition has this call."""
     name = getattr(node.meta.get("original_aten"), "__name__", "")
     return name.split(".")[0].strip("_").removeprefix("native_") or None
+
+
+def never_save(node: Node) -> None:
+    """Tells the partitioner so, unless a checkpoint of the user's has decided."""
+    node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 def is_tangent(node: Node) -> bool:

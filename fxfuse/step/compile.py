@@ -20,6 +20,7 @@ from fxfuse.passes.pipeline import contained
 from fxfuse.passes.shape_prop import fake_of
 from fxfuse.step.emit import write_schedule
 from fxfuse.step.planning import Goal, is_worth_planning, plan_for
+from fxfuse.step.positions import recompute_positions
 from fxfuse.step.products import lay_out_batches
 
 
@@ -79,9 +80,13 @@ class Compiler:
         return compiled_but_for_returned(gm, compile_graph)
 
     def _edits(self, findings: Findings) -> lowering.Edits:
-        """A graph with no rewrite goes to the partitioner as it would under `torch.compile`."""
-        is_ours = bool(findings.rewrites) and self.options.lower == "inductor"
-        return lowering.Edits(whole=lay_out_batches) if is_ours else lowering.Edits()
+        def edit(whole: GraphModule) -> None:
+            if findings.rewrites:
+                lay_out_batches(whole)
+            if self.goal(findings).may_recompute:
+                recompute_positions(whole)
+
+        return lowering.Edits(whole=edit) if self.options.lower == "inductor" else lowering.Edits()
 
     @property
     def _config(self) -> dict[str, Any]:
