@@ -53,6 +53,7 @@ def own_matmul(monkeypatch):
     kernel = mock.Mock(wraps=batched_matmul._kernel())
     assert batched_matmul._kernel() is not None
     monkeypatch.setattr(rates, "onednn_speedup", lambda: 3.0)
+    monkeypatch.setattr(rates, "speedup_of", lambda *_: 3.0)
     monkeypatch.setattr(batched_matmul, "_kernel", lambda: kernel)
     for threshold in ("_LEAST_FLOPS", "_LEAST_SIDE", "_LEAST_BAND"):
         monkeypatch.setattr(batched_matmul, threshold, 1)

@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 from fxfuse.internals.compiler import compiled_cpp
+from fxfuse.planner import rates
 from fxfuse.planner.machine import prefers_onednn
 
 BATCH_DIMS = 3
 _LEAST_FLOPS, _LEAST_SIDE, _LEAST_BAND = 2**22, 8, 16
+_LEAST_SHARE_OF_BLAS = 0.75
 _PROBLEM = struct.Struct(f"{4 * (BATCH_DIMS + 2) + 6}q")
 
 
@@ -72,10 +74,13 @@ def _kernel() -> Callable[..., None] | None:
     return kernel
 
 
+def _is_large(batch: int, rows: int, depth: int, columns: int) -> bool:
+    return 2 * batch * rows * depth * columns >= _LEAST_FLOPS and min(2 * rows, columns) >= _LEAST_SIDE
+
+
 def suits_sizes(batch: int, rows: int, depth: int, columns: int) -> bool:
     """On a CPU in fp32. Where oneDNN beats BLAS, so does this."""
-    is_large = 2 * batch * rows * depth * columns >= _LEAST_FLOPS
-    return is_large and min(2 * rows, columns) >= _LEAST_SIDE and prefers_onednn()
+    return _is_large(batch, rows, depth, columns) and prefers_onednn()
 
 
 def takes(*operands: Tensor) -> bool:
@@ -95,7 +100,15 @@ def suits_band(x: Tensor, y: Tensor, width: int) -> bool:
     """For `width` diagonals between the rows of `x` and of `y`. A narrower band is mostly edges."""
     *batch, rows, depth = x.shape
     is_large = width >= _LEAST_BAND and y.numel() > 0 and takes(x, y)
-    return is_large and suits_sizes(math.prod(batch), rows, width, depth) and _kernel() is not None
+    return is_large and _is_large(math.prod(batch), rows, width, depth) and _keeps_up_with_blas()
+
+
+def _keeps_up_with_blas() -> bool:
+    """That is enough for a band, which BLAS must pad to tiles and copy."""
+    if torch.are_deterministic_algorithms_enabled() or not torch.backends.mkldnn.enabled or not _kernel():
+        return False
+    speedup = rates.speedup_of("C++ matmul", lambda x, y: multiply(x, y, torch.empty_like(x)))
+    return speedup >= _LEAST_SHARE_OF_BLAS
 
 
 def multiply(

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from fxfuse.device import store
 from fxfuse.device.meters import is_capturing, seconds_per_call
@@ -47,6 +48,11 @@ def measured_rates(device: torch.device) -> Rates | None:
 def onednn_speedup() -> float:
     """Over `torch.mm`, in fp32. It is measured apart from the rates, since the ops need no more than this."""
     return _measured_once("oneDNN", _CPU, _measure_onednn) or 0.0
+
+
+def speedup_of(name: str, multiply: Callable[[Tensor, Tensor], Any]) -> float:
+    """Of another fp32 product on the CPU over `torch.mm`. Zero where it cannot be timed."""
+    return _measured_once(name, _CPU, lambda: _over_blas(lambda x: functools.partial(multiply, x, x))) or 0.0
 
 
 def forget(device: torch.device) -> None:
@@ -130,10 +136,13 @@ def _measure(device: torch.device) -> Rates:
 def _measure_onednn() -> float:
     if not has_onednn():
         return 0.0
+    return _over_blas(lambda x: functools.partial(onednn_product, x, onednn_packed(x, len(x))))
+
+
+def _over_blas(square: Callable[[Tensor], Callable[[], Any]]) -> float:
     x = torch.ones(_cpu_side(), _cpu_side(), dtype=torch.float32, device=_CPU)
-    packed = onednn_packed(x, len(x))
-    seconds = _fastest({"blas": lambda: x @ x, "onednn": lambda: onednn_product(x, packed)}, _CPU, _ROUNDS)
-    return seconds["blas"] / seconds["onednn"]
+    seconds = _fastest({"blas": lambda: x @ x, "other": square(x)}, _CPU, _ROUNDS)
+    return seconds["blas"] / seconds["other"]
 
 
 def _fastest(runs: dict[str, Callable[[], Any]], device: torch.device, rounds: int) -> dict[str, float]:

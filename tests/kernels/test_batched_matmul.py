@@ -17,6 +17,7 @@ from fxfuse.kernels.rel_pos.reference import rel_pos_attention_reference
 from fxfuse.kernels.window_attention import banded
 from fxfuse.kernels.window_attention.op import window_attention
 from fxfuse.kernels.window_attention.reference import window_attention_reference
+from fxfuse.planner import rates
 from tests.accuracy import assert_as_accurate_as_eager
 from tests.kernels.attention.compare import assert_accurate, assert_same, normal
 from tests.kernels.band.test_op import BANDS, assert_exact, each_op, operands
@@ -179,3 +180,14 @@ def test_a_rewritten_graph_uses_it_at_any_length_and_another_graph_does_not(own_
         own_matmul.reset_mock()
         assert_like_eager(linear_attention, fast, torch.randn(2, length, 8), *parameters)
         assert own_matmul.call_count >= 6
+
+
+@pytest.mark.parametrize(("speedup", "is_used"), [(0.9, True), (0.5, False)])
+def test_a_band_needs_only_a_kernel_that_keeps_up_with_blas(speedup, is_used, own_matmul, monkeypatch):
+    monkeypatch.setattr(rates, "onednn_speedup", lambda: 1.0)
+    monkeypatch.setattr(rates, "speedup_of", lambda *_: speedup)
+    x = torch.randn(64, 16)
+    product(x, x.T)
+    assert not own_matmul.called
+    torch.testing.assert_close(band_scores(x, x, 8, 8)[:, 8], x.square().sum(1))
+    assert own_matmul.called == is_used
