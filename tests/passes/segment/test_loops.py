@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 import pytest
 import torch
 
+import fxfuse
 from tests.passes.harness import Rewritten, assert_like_eager, rewritten_like_eager
 
 LENGTHS = [3, 0, 1, 5, 3]
@@ -183,3 +184,13 @@ def test_numbers_beyond_a_narrow_integer_dtype_wrap():
         return torch.cat([piece * number for piece, number in zip(x.split(4), (200, 3, -300))])
 
     assert rewritten_like_eager(function, torch.randint(-9, 9, (N, 4), dtype=torch.int8)).kinds == ["segment"]
+
+
+@pytest.mark.parametrize(("turns", "kinds"), [(4, []), (16, ["segment"])])
+def test_a_few_writes_in_place_are_left_to_inductor(turns, kinds):
+    def scale(packed, weights):
+        for turn in range(turns):
+            packed[1024 * turn : 1024 * (turn + 1)] *= weights[turn]
+
+    report = fxfuse.explain(scale, (torch.empty(1024 * turns, 1024), torch.empty(turns)), target="cpu")
+    assert [x.kind for x in report.rewrites] == kinds

@@ -17,6 +17,7 @@ from fxfuse.planner.cost import Cost, holding, loop_cost, temporary_copy_cost
 from fxfuse.planner.design import Design
 
 _TURN_LAUNCHES = 2  # one turn of a loop, with its views
+_FUSED_WRITES = 4  # so few writes in place were measured to run as fast as one pass
 _REPEAT_SECONDS = 1e-9  # for each row: a CPU writes the ids one at a time
 _READ_BACK_LAUNCHES = 6  # a GPU stops while the host waits for the sum of the lengths
 
@@ -87,7 +88,8 @@ class Costs:
     def writing(self, in_place: bool) -> Cost:
         """Inductor turns writes to slices into copies of the whole, and autograd pads each one's gradient."""
         cost = self._turns() + self._pass(in_place)
-        if self._machine.fuses or not in_place:
+        is_one_loop = self._count <= _FUSED_WRITES and not (self._trains or self._machine.on_gpu)
+        if (self._machine.fuses and not is_one_loop) or not in_place:
             cost += self._copy()
         padding = Cost(self._count * self._pass(in_place=True).seconds * self._trains)
         return cost.with_gradients(self._trains) + padding
