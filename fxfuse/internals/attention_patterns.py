@@ -41,7 +41,8 @@ def sound_attention_patterns() -> Iterator[None]:
     registry, apply = joint_graph.patterns, joint_graph.patterns.apply
 
     def apply_sound(graph: Any) -> int:  # by now Inductor has registered its patterns
-        known = pattern_matcher._known_precompiled_patterns
+        listed_patterns: Any = pattern_matcher._known_precompiled_patterns  # dataclasses from torch 2.14 on
+        known = (x if isinstance(x, tuple) else (x.search_fn, x.search_fn_pattern) for x in listed_patterns)
         attention = {id(pattern) for search, *_, pattern in known if search.__name__.startswith("_sfdp")}
         entries: Any = defaultdict(list)
         for key, listed in registry.patterns.items():

@@ -138,14 +138,16 @@ def within(context: Callable[[], AbstractContextManager[None]], function: Functi
 @contextmanager
 def blind_to_diversion() -> Iterator[None]:
     """While Dynamo traces. Else a graph would be guarded on whether any thread is diverting calls."""
-    get = UnspecializedNNModuleVariable.var_getattr
+    # Torch 2.14 renames it.
+    method = "var_getattr" if hasattr(UnspecializedNNModuleVariable, "var_getattr") else "tp_getattro_impl"
+    get = getattr(UnspecializedNNModuleVariable, method)
 
     def var_getattr(variable: Any, tx: Any, name: str) -> Any:
         if name == _CALL and _is_free(getattr(variable.value, _CALL)):
             return ConstantVariable.create(None)
         return get(variable, tx, name)
 
-    with mock.patch.object(UnspecializedNNModuleVariable, "var_getattr", var_getattr):
+    with mock.patch.object(UnspecializedNNModuleVariable, method, var_getattr):
         yield
 
 
