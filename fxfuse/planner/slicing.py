@@ -15,6 +15,7 @@ from fxfuse.planner.network import Network
 from fxfuse.planner.plan import Plan, plan_for, ranked_plans
 
 _MOST_FLOPS = 2  # times those of the unsliced plan
+_ALIKE_FLOPS = 1.1  # which of such orders ranks first must not decide the least budget
 _MOST_BLOCKS = 2**16
 _CACHE_LINE_BYTES = 64
 _ORDERS_TRIED = 6
@@ -32,19 +33,22 @@ class Slicing:
 
 @functools.lru_cache(maxsize=1024)
 def slicing_for(network: Network, machine: Machine, budget: int) -> Slicing:
-    return fastest_within(_slicings(network, machine), lambda x: x.cost, budget, "this contraction")
+    """A saved graph has a budget that was met when another order ranked first, so FLOPs give way to it."""
+    slicings = _slicings(network, machine, least_budget(network, machine) > budget)
+    return fastest_within(slicings, lambda x: x.cost, budget, "this contraction")
 
 
 def least_budget(network: Network, machine: Machine) -> int:
-    return min(slicing.cost.scratch_bytes for slicing in _slicings(network, machine))
+    return min(slicing.cost.scratch_bytes for slicing in _slicings(network, machine, False))
 
 
 @functools.lru_cache(maxsize=256)
-def _slicings(network: Network, machine: Machine) -> tuple[Slicing, ...]:
+def _slicings(network: Network, machine: Machine, from_any_order: bool) -> tuple[Slicing, ...]:
     """They do not depend on the budget, so the least that an error gives can be met."""
     machine = replace(machine, fuses=False)
     plans = ranked_plans(network, machine)
-    most_flops = _MOST_FLOPS * plans[0].cost.flops
+    alike = (x for x in plans if from_any_order or x.cost.flops <= _ALIKE_FLOPS * plans[0].cost.flops)
+    most_flops = _MOST_FLOPS * max(plan.cost.flops for plan in alike)
     cheap = [plan for plan in plans if plan.cost.flops <= most_flops][:_ORDERS_TRIED]
     level = [(plan, _sliced(plan, network.sizes, machine)) for plan in cheap]
     found: list[Slicing] = []

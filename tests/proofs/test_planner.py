@@ -110,3 +110,15 @@ def test_a_gradient_does_not_reach_a_batched_product_with_its_batch_innermost(tr
     network = Network(operands, (w, z), (4096, 16, 16, 5, 16), torch.float32, trained)
     last = plan_for(network, ((0, 1), (3, 2)), machine_for(CPU, "cpu", False)).steps[-1]
     assert last.groups.rows == ((z,) if trains else (w,))
+
+
+@pytest.mark.parametrize(
+    ("operands", "output", "sizes", "budget"),
+    [
+        (((0, 1, 2), (0, 3, 2), (0, 3, 4), ()), (0, 1, 4), (2, 90, 8, 90, 8), 908),
+        (((2, 0), (4, 1, 0), (3, 0, 4)), (1, 2), (8, 90, 32, 8, 90), 2000),
+    ],
+)
+def test_a_budget_that_a_release_met_is_still_met(operands, output, sizes, budget):
+    network = Network(operands, output, sizes, torch.float32)
+    assert slicing_for(network, slicing_machine(CPU), budget).cost.scratch_bytes <= budget
